@@ -1,0 +1,1 @@
+"""Vectors in Redis."""

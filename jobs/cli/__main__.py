@@ -1,0 +1,3 @@
+from longhist.jobs.cli import main
+
+main(prog_name="longhist")

@@ -1,0 +1,1 @@
+"""Commands that make up logs, and measure what a model adds."""

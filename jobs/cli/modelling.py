@@ -1,0 +1,1 @@
+"""Commands that train a model and put it to use."""

@@ -1,0 +1,1 @@
+"""Commands for running it day to day."""

@@ -1,0 +1,1 @@
+"""Commands that take logs to Redis."""

@@ -1,0 +1,1 @@
+"""What a model version adds to a CatBoost ranker."""

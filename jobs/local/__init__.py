@@ -1,0 +1,1 @@
+"""Redis and Airflow on this machine, for the demo and for trying things."""

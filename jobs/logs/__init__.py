@@ -1,0 +1,1 @@
+"""From log files as people have them to rows with the event columns."""

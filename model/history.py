@@ -1,0 +1,203 @@
+"""What a user had done by a given time. Training, batch inference and the ranker all ask here.
+
+Times in arrays are microseconds since 1970, UTC.
+"""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+TIME = pa.timestamp("us", "UTC")
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+NEVER = np.iinfo(np.int64).max
+TOKENS_PER_EVENT = {"ads": 2, "organic": 1}
+
+EVENT_SCHEMA = pa.schema(
+    {
+        "user": pa.string(),
+        "timestamp": TIME,
+        "surface": pa.string(),
+        "event_id": pa.string(),
+        "request_id": pa.string(),
+        "query": pa.string(),
+        "page": pa.string(),
+        "device": pa.string(),
+        "context_features": pa.list_(pa.string()),
+        "item_id": pa.string(),
+        "text": pa.string(),
+        "position": pa.int32(),
+        "item_features": pa.list_(pa.string()),
+        "text_embedding": pa.list_(pa.float32()),
+        "clicked_at": TIME,  # null where the event is not clicked; never before `timestamp`
+    }
+)
+
+# Events of one instant go in this order. It must not depend on clicks, and the ranker must be able to work it out.
+TIE_BREAKERS = (
+    *("surface", "request_id", "position", "item_id", "event_id", "text", "query", "page", "device"),
+    *("context_features", "item_features", "text_embedding"),
+)
+
+
+def to_micros(time: datetime) -> int:
+    return (time - EPOCH) // timedelta(microseconds=1)
+
+
+def from_micros(micros: int) -> datetime:
+    return EPOCH + timedelta(microseconds=int(micros))
+
+
+def micros_of(times: pa.Array | pa.ChunkedArray) -> Ints:
+    """A column of times as integers, with `NEVER` for null."""
+    return np.asarray(pc.fill_null(times.cast(pa.int64()), NEVER))
+
+
+@dataclass(frozen=True)
+class Timelines:
+    """Some users' events, end to end and oldest first. User `i` has rows `offsets[i]:offsets[i + 1]`, perhaps none."""
+
+    users: pa.Array
+    events: pa.Table
+    offsets: Ints
+
+    @classmethod
+    def from_events(cls, events: pa.Table) -> Self:
+        """Put distinct events in order. Users come in the order of their first row."""
+        owners = events["user"].combine_chunks().dictionary_encode()
+        owner = np.asarray(owners.indices, np.int64)
+        lengths = np.bincount(owner, minlength=len(owners.dictionary))
+        return cls(owners.dictionary, events.take(_order(events, owner)).combine_chunks(), _offsets(lengths))
+
+    def __len__(self) -> int:
+        return len(self.users)
+
+    @property
+    def lengths(self) -> Ints:
+        return np.diff(self.offsets)
+
+    @cached_property
+    def owner(self) -> Ints:
+        """For each row, the index of its user."""
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    @cached_property
+    def times(self) -> Ints:
+        return micros_of(self.events["timestamp"])
+
+    @cached_property
+    def click_times(self) -> Ints:
+        return micros_of(self.events["clicked_at"])
+
+    def before(self, cutoff: int | Ints) -> Self:
+        """The histories at a cutoff, or at one cutoff per user: a click at or after it has not happened."""
+        limit = np.broadcast_to(cutoff, len(self))[self.owner]
+        clicks = pa.array(self.click_times, TIME, mask=self.click_times >= limit)
+        events = self.events.set_column(self.events.column_names.index("clicked_at"), "clicked_at", clicks)
+        return type(self)(self.users, events, self.offsets).keep(self.times < limit)
+
+    def newest(self, surfaces: Mapping[str, str], max_tokens: int) -> Self:
+        """What an encoder takes: the newest whole events that fit, of the surfaces that it knows."""
+        tokens = self.tokens(surfaces)
+        earlier = _offsets(tokens)
+        from_here_on = earlier[self.offsets[1:]][self.owner] - earlier[:-1]
+        return self.keep((tokens > 0) & (from_here_on <= max_tokens))
+
+    def tokens(self, surfaces: Mapping[str, str]) -> Ints:
+        """Tokens in each row, given each surface's kind. An unknown surface has none."""
+        sizes = np.array([*(TOKENS_PER_EVENT[kind] for kind in surfaces.values()), 0], np.int64)
+        index = pc.index_in(self.events["surface"], pa.array(list(surfaces), pa.string()))
+        return sizes[np.asarray(pc.fill_null(index, len(surfaces)), np.int64)]
+
+    def total(self, per_row: NDArray[np.integer] | NDArray[np.bool_]) -> Ints:
+        """Each user's sum, modulo 2**64."""
+        return np.diff(_offsets(per_row)[self.offsets])
+
+    def keep(self, rows: NDArray[np.bool_]) -> Self:
+        """The same users, with only some of their events."""
+        return self if rows.all() else type(self)(self.users, self.events.filter(rows), _offsets(rows)[self.offsets])
+
+    def take(self, users: Ints) -> Self:
+        """Some of the users, by index, in any order and with any repeats."""
+        lengths = self.lengths[users]
+        offsets = _offsets(lengths)
+        rows = np.arange(offsets[-1]) + np.repeat(self.offsets[users] - offsets[:-1], lengths)
+        return type(self)(self.users.take(users), self.events.take(rows), offsets)
+
+
+def resolve(copies: pa.Table, ads_surfaces: Collection[str]) -> Timelines:
+    """Timelines from rows as logs delivered them, in any order and with any repeats.
+
+    Beside the event columns, a row has a `key` that its user's copies of one event share, a hash of its `content`,
+    and an `impression_id` if it is a click that was logged apart.
+    """
+    copies = earliest_copies(copies)
+    apart = pc.is_valid(copies["impression_id"])
+    events = copies.filter(pc.invert(apart)).select([*EVENT_SCHEMA.names, "content"])
+    clicks = np.minimum(micros_of(events["clicked_at"]), _clicks_apart(events, copies.filter(apart)))
+    on_ads = np.asarray(pc.is_in(events["surface"], pa.array(list(ads_surfaces), pa.string())))
+    # Clocks disagree, so a click may be stamped before its impression.
+    clicked_at = pa.array(np.maximum(clicks, micros_of(events["timestamp"])), TIME, mask=(clicks == NEVER) | ~on_ads)
+    return Timelines.from_events(events.set_column(events.column_names.index("clicked_at"), "clicked_at", clicked_at))
+
+
+def earliest_copies(copies: pa.Table, within: str | None = None) -> pa.Table:
+    """For each user and key (and value of `within`), the earliest copy, with the earliest click on any copy."""
+    if not len(copies):
+        return copies
+    group = [_codes(copies[name]) for name in ("user", "key", within) if name]
+    order = np.lexsort([np.asarray(copies["content"]), micros_of(copies["timestamp"]), *reversed(group)])
+    starts = np.flatnonzero(np.r_[True, np.any([np.diff(codes[order]) != 0 for codes in group], axis=0)])
+    if len(starts) == len(copies):
+        return copies
+    clicks = np.minimum.reduceat(micros_of(copies["clicked_at"])[order], starts)
+    clicked_at = pa.array(clicks, TIME, mask=clicks == NEVER)
+    return copies.take(order[starts]).set_column(copies.column_names.index("clicked_at"), "clicked_at", clicked_at)
+
+
+def _clicks_apart(events: pa.Table, clicks: pa.Table) -> Ints:
+    """For each event, the earliest of the click rows that name it."""
+    earliest = np.full(len(events), NEVER)
+    if len(clicks) and len(events):
+        shown = events.select(["user", "event_id", "surface"]).append_column("row", pa.array(np.arange(len(events))))
+        named = clicks.select(["user", "impression_id", "surface", "timestamp"])
+        pairs = shown.join(named, ["user", "event_id"], ["user", "impression_id"], "inner", right_suffix="_named")
+        pairs = pairs.filter(pc.fill_null(pc.equal(pairs["surface"], pairs["surface_named"]), True))
+        np.minimum.at(earliest, np.asarray(pairs["row"], np.int64), micros_of(pairs["timestamp"]))
+    return earliest
+
+
+def _order(events: pa.Table, owner: Ints) -> Ints:
+    times = micros_of(events["timestamp"])
+    order = np.lexsort([times, owner])
+    as_next = (np.diff(owner[order]) == 0) & (np.diff(times[order]) == 0)
+    if as_next.any():
+        tied = np.flatnonzero(np.r_[as_next, False] | np.r_[False, as_next])
+        rows = order[tied]
+        keys = {"owner": owner[rows], "time": times[rows]}
+        keys |= {name: _sortable(events[name].take(rows)) for name in TIE_BREAKERS}
+        order[tied] = rows[np.asarray(pc.sort_indices(pa.table(keys), [(name, "ascending") for name in keys]))]
+    return order
+
+
+def _sortable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.binary_join(column.cast(pa.list_(pa.string())), "\0") if pa.types.is_list(column.type) else column
+
+
+def _codes(column: pa.ChunkedArray) -> Ints:
+    integers = column if pa.types.is_integer(column.type) else column.combine_chunks().dictionary_encode().indices
+    return np.asarray(integers, np.int64)
+
+
+def _offsets(sizes: NDArray[np.integer] | NDArray[np.bool_]) -> Ints:
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=offsets[1:])
+    return offsets
