@@ -100,8 +100,7 @@ class Timelines:
     def before(self, cutoff: int | Ints) -> Self:
         """The histories at a cutoff, or at one cutoff per user: a click at or after it has not happened."""
         limit = np.broadcast_to(cutoff, len(self))[self.owner]
-        clicks = pa.array(self.click_times, TIME, mask=self.click_times >= limit)
-        events = self.events.set_column(self.events.column_names.index("clicked_at"), "clicked_at", clicks)
+        events = _with_clicks(self.events, np.where(self.click_times < limit, self.click_times, NEVER))
         return type(self)(self.users, events, self.offsets).keep(self.times < limit)
 
     def newest(self, surfaces: Mapping[str, str], max_tokens: int) -> Self:
@@ -145,22 +144,35 @@ def resolve(copies: pa.Table, ads_surfaces: Collection[str]) -> Timelines:
     clicks = np.minimum(micros_of(events["clicked_at"]), _clicks_apart(events, copies.filter(apart)))
     on_ads = np.asarray(pc.is_in(events["surface"], pa.array(list(ads_surfaces), pa.string())))
     # Clocks disagree, so a click may be stamped before its impression.
-    clicked_at = pa.array(np.maximum(clicks, micros_of(events["timestamp"])), TIME, mask=(clicks == NEVER) | ~on_ads)
-    return Timelines.from_events(events.set_column(events.column_names.index("clicked_at"), "clicked_at", clicked_at))
+    clicks = np.maximum(clicks, micros_of(events["timestamp"]))
+    return Timelines.from_events(_with_clicks(events, np.where(on_ads, clicks, NEVER)))
 
 
 def earliest_copies(copies: pa.Table, within: str | None = None) -> pa.Table:
     """For each user and key (and value of `within`), the earliest copy, with the earliest click on any copy."""
-    if not len(copies):
+    keys = np.asarray(copies["key"])
+    by_key = np.argsort(keys)
+    rows = by_key[_in_runs(np.diff(keys[by_key]) == 0)]
+    if not len(rows):
         return copies
-    group = [_codes(copies[name]) for name in ("user", "key", within) if name]
-    order = np.lexsort([np.asarray(copies["content"]), micros_of(copies["timestamp"]), *reversed(group)])
+    group = [_codes(copies[name].take(rows)) for name in ("user", "key", within) if name]
+    order = np.lexsort([np.asarray(copies["content"])[rows], micros_of(copies["timestamp"])[rows], *group])
     starts = np.flatnonzero(np.r_[True, np.any([np.diff(codes[order]) != 0 for codes in group], axis=0)])
-    if len(starts) == len(copies):
-        return copies
-    clicks = np.minimum.reduceat(micros_of(copies["clicked_at"])[order], starts)
+    rows = rows[order]
+    clicks, kept = micros_of(copies["clicked_at"]).copy(), np.ones(len(copies), bool)
+    clicks[rows[starts]] = np.minimum.reduceat(clicks[rows], starts)
+    kept[np.delete(rows, starts)] = False
+    return _with_clicks(copies, clicks).filter(kept)
+
+
+def _with_clicks(events: pa.Table, clicks: Ints) -> pa.Table:
     clicked_at = pa.array(clicks, TIME, mask=clicks == NEVER)
-    return copies.take(order[starts]).set_column(copies.column_names.index("clicked_at"), "clicked_at", clicked_at)
+    return events.set_column(events.column_names.index("clicked_at"), "clicked_at", clicked_at)
+
+
+def _in_runs(same_as_next: NDArray[np.bool_]) -> Ints:
+    """The indices of all that equal a neighbour."""
+    return np.flatnonzero(np.r_[same_as_next, False] | np.r_[False, same_as_next])
 
 
 def _clicks_apart(events: pa.Table, clicks: pa.Table) -> Ints:
@@ -178,9 +190,8 @@ def _clicks_apart(events: pa.Table, clicks: pa.Table) -> Ints:
 def _order(events: pa.Table, owner: Ints) -> Ints:
     times = micros_of(events["timestamp"])
     order = np.lexsort([times, owner])
-    as_next = (np.diff(owner[order]) == 0) & (np.diff(times[order]) == 0)
-    if as_next.any():
-        tied = np.flatnonzero(np.r_[as_next, False] | np.r_[False, as_next])
+    tied = _in_runs((np.diff(owner[order]) == 0) & (np.diff(times[order]) == 0))
+    if len(tied):
         rows = order[tied]
         keys = {"owner": owner[rows], "time": times[rows]}
         keys |= {name: _sortable(events[name].take(rows)) for name in TIE_BREAKERS}

@@ -18,7 +18,7 @@ from longhist.jobs.errors import JobError
 EXTRAS = {
     **dict.fromkeys(["deltalake", "fsspec", "pyarrow", "tqdm"], "warehouse"),
     **dict.fromkeys(["safetensors", "torch"], "encode"),
-    **dict.fromkeys(["orjson", "pyspark"], "spark"),
+    "pyspark": "spark",
     **dict.fromkeys(["catboost", "jinja2", "matplotlib", "pandas"], "evaluate"),
     "airflow": "airflow",
     "tensorboard": "train",

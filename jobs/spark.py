@@ -1,0 +1,114 @@
+"""A Spark session that starts when it is first needed, and fails in plain words."""
+
+import logging
+import os
+import re
+import shutil
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Self, TypeVar
+
+from longhist.jobs.config import Config
+from longhist.jobs.errors import JobError
+
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
+log = logging.getLogger(__name__)
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+# Below this, a job is over before a JVM would have started.
+SMALL_JOB_BYTES = 64 << 20
+
+GET_JAVA = "brew install --cask temurin@17" if sys.platform == "darwin" else "sudo apt-get install default-jre-headless"
+
+LOG_SETTINGS = Path(__file__).with_name("log4j2.properties")
+
+LOCAL_OPTIONS = {
+    "spark.driver.host": "127.0.0.1",
+    "spark.driver.bindAddress": "127.0.0.1",
+    "spark.ui.enabled": "false",
+}
+DEFAULT_OPTIONS = {
+    "spark.driver.memory": "2g",
+    "spark.driver.defaultJavaOptions": f'-XX:+UseParallelGC "-Dlog4j2.configurationFile={LOG_SETTINGS.as_uri()}"',
+    "spark.executorEnv.PYTHONWARNINGS": "ignore",
+    "spark.ui.showConsoleProgress": "false",
+    "spark.python.sql.dataFrameDebugging.enabled": "false",
+    "spark.sql.adaptive.enabled": "false",
+    "spark.sql.execution.arrow.maxRecordsPerBatch": "32768",
+}
+REQUIRED_OPTIONS = {
+    # A value that a mapping cannot cast must cost its row, not the job.
+    "spark.sql.ansi.enabled": "false",
+    "spark.sql.session.timeZone": "UTC",
+    "spark.sql.caseSensitive": "false",
+}
+
+
+def require_java() -> None:
+    home = os.environ.get("JAVA_HOME")
+    if not shutil.which(f"{home}/bin/java" if home else "java"):
+        where = f"JAVA_HOME ({home}) has none" if home else "there is none on PATH"
+        raise JobError(f"Spark needs Java 17 or later, and {where}. Install it: {GET_JAVA}")
+
+
+class Spark:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._started_here = False
+
+    @cached_property
+    def session(self) -> "SparkSession":
+        warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")  # only Arrow is used
+        from pyspark.errors import PySparkRuntimeError
+        from pyspark.sql import SparkSession
+
+        if active := SparkSession.getActiveSession():
+            return active
+        require_java()
+        settings = self._config.spark
+        local = settings.master.startswith("local")
+        log.info("Starting Spark on %s", settings.master)
+        os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+        if local:
+            os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+        options = DEFAULT_OPTIONS | (LOCAL_OPTIONS if local else {}) | settings.options | REQUIRED_OPTIONS
+        builder = SparkSession.builder.master(settings.master).appName(self._config.name).config(map=dict(options))
+        try:
+            session = builder.getOrCreate()
+        except PySparkRuntimeError as error:
+            raise JobError(f"Spark did not start: {error}\nIt needs Java 17 or later: {GET_JAVA}") from None
+        self._started_here = True
+        return session
+
+    def map(self, work: Callable[[Task], Result], tasks: Sequence[Task], size: int) -> list[Result]:
+        """`work` on each task, on the executors unless the `size` in bytes makes it a small job."""
+        if size < SMALL_JOB_BYTES and self._config.spark.master.startswith("local"):
+            with ThreadPoolExecutor(os.cpu_count()) as threads:
+                return list(threads.map(work, tasks))
+        context = self.session.sparkContext
+        slices = min(len(tasks), max(4 * context.defaultParallelism, size // SMALL_JOB_BYTES))
+        return context.parallelize(tasks, max(slices, 1)).map(work).collect()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self._started_here:
+            self.session.stop()
+        if error is not None and type(error).__module__.startswith(("pyspark", "py4j")):
+            raise JobError(f"Spark failed, and nothing was committed: {_root_cause(str(error))}") from error
+
+
+def _root_cause(trace: str) -> str:
+    causes = re.findall(r"^(?:Caused by: |: )?(?:\w+\.)*\w*(?:Error|Exception|Invalid): (.+)$", trace, re.MULTILINE)
+    named = [cause for cause in causes if not cause.startswith("Traceback")]
+    return str(named[-1] if named else trace.strip().partition("\n")[0])

@@ -1,0 +1,54 @@
+"""`events`: every row as it was delivered, the rejects and the ledger. They share a table to share a commit."""
+
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA, Delivery, Ledger
+from longhist.jobs.warehouse.parquet import DataFile, read_all
+from longhist.jobs.warehouse.table import Snapshot, Table, columns
+from longhist.model.history import EVENT_SCHEMA, TIME
+
+COPY_SCHEMA = pa.schema(
+    [
+        ("slot", pa.int64()),
+        *EVENT_SCHEMA,
+        ("impression_id", pa.string()),
+        ("key", pa.int64()),
+        ("content", pa.int64()),
+        ("delivery", pa.int64()),
+    ]
+)
+REJECT_SCHEMA = pa.schema(
+    {
+        "slot": pa.int64(),
+        "user": pa.string(),
+        "timestamp": TIME,
+        "delivery": pa.int64(),
+        "file": pa.string(),
+        "reason": pa.string(),
+        "value": pa.string(),
+    }
+)
+
+
+class EventsTable:
+    def __init__(self, warehouse: str) -> None:
+        schema = columns(COPY_SCHEMA, REJECT_SCHEMA, LEDGER_SCHEMA, partition_by="kind")
+        self.table = Table(f"{warehouse}/events", "kind", schema)
+
+    def ledger(self) -> Ledger:
+        return ledger_of(self.table.snapshot())
+
+    def rejects(self) -> pa.Table:
+        return read_all(self.table.snapshot().of("reject"), REJECT_SCHEMA)
+
+    def append(self, batch: str, files: Sequence[DataFile], deliveries: Sequence[Delivery]) -> None:
+        """`files` are labelled with `batch`, which is how `merge` finds them."""
+        if deliveries:
+            entries = self.table.folder("ledger", LEDGER_SCHEMA).write([Ledger.rows_for(deliveries, batch)])
+            self.table.commit([*files, *entries])
+
+
+def ledger_of(snapshot: Snapshot) -> Ledger:
+    return Ledger(read_all(snapshot.of("ledger"), LEDGER_SCHEMA))
