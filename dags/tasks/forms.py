@@ -1,0 +1,38 @@
+"""The fields of trigger forms, and their values as a command's arguments."""
+
+from airflow.sdk import Context, Param
+from airflow.sdk.exceptions import AirflowFailException
+
+from longhist.jobs.config.section import nearest
+
+
+def model_version() -> Param:
+    about = "As `longhist models` lists it."
+    return Param(type="string", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", title="Model version", description_md=about)
+
+
+def text_list(title: str, description: str, pattern: str = ".") -> Param:
+    lines = {"type": "string", "pattern": pattern}
+    return Param([], type=["array", "null"], items=lines, title=title, description=description)
+
+
+def flags(context: Context, *fields: str) -> list[str]:
+    """Each value is joined to its flag, so none can pass for another option."""
+    arguments = []
+    for field in fields:
+        flag, value = "--" + field.replace("_", "-"), context["params"][field]
+        if value is True:
+            arguments.append(flag)
+        elif value:
+            arguments += [f"{flag}={item}" for item in (value if isinstance(value, list) else [value])]
+    return arguments
+
+
+def refuse_unknown_fields(context: Context) -> None:
+    """Airflow validates only the fields that a form declares. A misspelt `dry_run` would be a real run."""
+    known = list(context["task"].dag.params)
+    for field in context["dag_run"].conf or {}:
+        # OpenLineage adds its key to any run that another DAG triggers.
+        if field not in (*known, "openlineage"):
+            hint = nearest(field, known) if known else "This DAG takes none."
+            raise AirflowFailException(f'Unknown field "{field}". {hint}')
