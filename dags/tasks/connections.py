@@ -1,7 +1,7 @@
 """Airflow connections as the environment variables that the commands read."""
 
 import json
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 from airflow.sdk import Connection
 from airflow.sdk.log import mask_secret
@@ -39,4 +39,6 @@ def redis_url(connection: Connection) -> str:
     login, password = (quote(field or "", safe="") for field in (connection.login, connection.password))
     credentials = f"{login}:{password}@" if password else ""
     database = extra.get("db") or connection.schema or 0
-    return f"{'rediss' if tls else 'redis'}://{credentials}{connection.host}:{connection.port or 6379}/{database}"
+    certificates = urlencode({name: value for name, value in extra.items() if tls and name.startswith("ssl_")})
+    url = f"{'rediss' if tls else 'redis'}://{credentials}{connection.host}:{connection.port or 6379}/{database}"
+    return f"{url}?{certificates}" if certificates else url

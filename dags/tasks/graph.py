@@ -5,6 +5,7 @@ import pkgutil
 from typing import Any
 
 from airflow.sdk import DAG, BaseOperator, TriggerRule
+from airflow.sdk.exceptions import AirflowTimetableInvalid
 
 from longhist.dags.tasks.command import Arguments, Command, Plan
 from longhist.dags.tasks.placement import queueing
@@ -14,7 +15,7 @@ from longhist.jobs.errors import UsageError
 
 
 def longhist_dag(config: Config, name: str, description: str, *, schedule: Any = None, **options: Any) -> DAG:
-    return DAG(
+    dag = DAG(
         dag_id=f"{config.name}_{name}",
         description=description,
         schedule=schedule or None,
@@ -26,6 +27,11 @@ def longhist_dag(config: Config, name: str, description: str, *, schedule: Any =
         tags={"longhist", config.name},
         **options,
     )
+    try:
+        dag.timetable.validate()
+    except (AirflowTimetableInvalid, ValueError) as error:
+        raise UsageError(f"{config.file}: airflow.{name}_schedule: {error}") from None
+    return dag
 
 
 def command(

@@ -1,0 +1,122 @@
+"""The task layer, around programs that behave as a command can. test_scheduler.py runs the real ones."""
+
+import json
+import signal
+import sys
+from types import SimpleNamespace
+
+import pytest
+from airflow.sdk import Connection
+from airflow.sdk.bases.operator import ExecutorSafeguard
+from airflow.sdk.exceptions import AirflowException, AirflowFailException
+from processes import await_death
+
+from longhist.dags import build_dags
+from longhist.dags.tasks.connections import redis_url
+from longhist.featurestore.address import Address
+
+ECHO = "import json, os, sys; print(json.dumps({'argv': sys.argv[1:], 'env': dict(os.environ)}))"
+
+
+@pytest.fixture
+def run(write_config, monkeypatch):
+    """Run a task with a Python script in the place of `longhist`, and return the report that it pushed."""
+    monkeypatch.setattr(ExecutorSafeguard, "test_mode", True)
+
+    def run(script, dag="daily", task="ingest", form=None, settings="", before=None):
+        config = write_config(f"[airflow]\ncommand = {json.dumps([sys.executable, '-c', script])}\n{settings}")
+        dag = build_dags(config)[f"longhist_{dag}"]
+        operator, pushed = dag.get_task(task), {}
+        if before:
+            before(operator)
+        operator.execute(
+            {
+                "task": operator,
+                "params": dag.params.dump() | (form or {}),
+                "dag_run": SimpleNamespace(conf=form),
+                "ti": SimpleNamespace(xcom_push=lambda key, value: pushed.update({key: value})),
+            }
+        )
+        return pushed["report"]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("script", "failure", "message"),
+    [
+        ("import sys; sys.exit('Redis cannot be reached.')", AirflowException, "1: Redis cannot be reached"),
+        ("import os; os.kill(os.getpid(), 9)", AirflowException, "exited with -9"),
+        ("pass", AirflowException, "printed nothing"),
+        ("import sys; print('unknown key', file=sys.stderr); sys.exit(2)", AirflowFailException, "2: unknown key"),
+        ("""print('{"failures": ["a.csv is refused"]}'); exit(1)""", AirflowFailException, "a.csv is refused"),
+    ],
+)
+def test_a_failure_is_retried_unless_it_would_only_come_again(run, script, failure, message):
+    with pytest.raises(AirflowException, match=message) as raised:
+        run(script)
+    assert raised.type is failure
+
+
+def test_what_was_typed_into_a_form_arrives_as_typed(run):
+    globs = ["$(touch x)", "{{ 7 * 7 }}", "--force", "a b; 'c'"]
+    form = {"from": "2027-01-01", "to": "2027-01-02", "retract": globs, "dry_run": True}
+    assert run(ECHO, "backfill", "backfill", form)["argv"] == [
+        *("backfill", "--json", "--from=2027-01-01", "--to=2027-01-02"),
+        *(f"--retract={glob}" for glob in globs),
+        *("--dry-run", "--no-refresh"),
+    ]
+
+
+def test_a_misspelt_field_stops_the_run_before_the_command_starts(run, tmp_path):
+    form = {"from": "2027-01-01", "to": "2027-01-02", "dryrun": True}
+    with pytest.raises(AirflowFailException, match='Did you mean "dry_run"'):
+        run("open('started', 'w')", "backfill", "backfill", form)
+    assert not (tmp_path / "started").exists()
+
+
+def test_a_stopped_task_stops_its_command_and_what_that_started(run, tmp_path):
+    script = """
+import os, signal, subprocess, time
+open("pids", "w").write(f"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid}")
+os.kill(os.getppid(), signal.SIGUSR1)
+time.sleep(600)
+"""
+    try:
+        with pytest.raises(AirflowException, match="was stopped"):
+            run(script, before=lambda task: signal.signal(signal.SIGUSR1, lambda *_: task.on_kill()))
+    finally:
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    await_death(map(int, (tmp_path / "pids").read_text().split()))
+
+
+def test_connections_reach_the_command_through_its_environment_alone(run, monkeypatch):
+    monkeypatch.setenv("AIRFLOW_CONN_VECTORS", "redis://writer:hunter2@127.0.0.1:7000/3")
+    monkeypatch.setenv("AIRFLOW_CONN_BUCKET", "aws://key:hunter3@/?region_name=eu-west-1")
+    report = run(ECHO, settings='redis_connection = "vectors"\naws_connection = "bucket"')
+    assert report["argv"] == ["ingest", "--json"]
+    assert report["env"]["LONGHIST_REDIS_URL"] == "redis://writer:hunter2@127.0.0.1:7000/3"
+    aws = [report["env"][f"AWS_{name}"] for name in ("ACCESS_KEY_ID", "SECRET_ACCESS_KEY", "REGION")]
+    assert aws == ["key", "hunter3", "eu-west-1"]
+
+
+@pytest.mark.parametrize(
+    ("fields", "shown", "options"),
+    [
+        ({"host": "127.0.0.1"}, "redis://127.0.0.1:6379/0", {}),
+        (
+            {"host": "127.0.0.1", "port": 1, "password": "a@/:#%b", "extra": '{"db": 2, "ssl": true}'},
+            "rediss://127.0.0.1:1/2",
+            {"password": "a@/:#%b", "db": 2, "ssl": True},
+        ),
+        ({"password": "redis+cluster://:p@127.0.0.1:1"}, "redis+cluster://127.0.0.1:1", {"password": "p"}),
+        (
+            {"host": "127.0.0.1", "extra": '{"ssl": true, "ssl_ca_certs": "/ca.pem"}'},
+            "rediss://127.0.0.1:6379/0",
+            {"ssl": True, "ssl_ca_certs": "/ca.pem"},
+        ),
+    ],
+)
+def test_a_redis_connection_means_what_it_does_to_airflows_provider(fields, shown, options):
+    address = Address.parse(redis_url(Connection(conn_id="vectors", conn_type="redis", **fields)))
+    assert (address.shown, address.options) == (shown, options)

@@ -1,0 +1,94 @@
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from processes import await_death
+
+from longhist.jobs.config import load_config
+from longhist.jobs.errors import JobError
+from longhist.jobs.local.scaffold import init
+from longhist.jobs.local.servers import local_redis, serve, wait_until
+from longhist.jobs.local.stack import sole_use
+
+SYSTEM_PACKAGES = Path(__file__).parents[3] / "scripts" / "system-packages"
+
+
+def test_a_tethered_process_and_its_children_die_with_a_parent_that_is_killed():
+    script = """
+import sys, time
+from longhist.jobs.local.tether import tethered
+with tethered(["sh", "-c", "sleep 600 & echo $$ $!; wait"]):
+    time.sleep(600)
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
+        pids = [int(pid) for pid in parent.stdout.readline().split()]
+        parent.kill()
+    assert len(pids) == 2
+    await_death(pids)
+
+
+def test_a_server_that_stops_while_starting_is_quoted(tmp_path):
+    with serve("broken", ["sh", "-c", "echo port in use; exit 3"], tmp_path) as server:  # noqa: SIM117
+        with pytest.raises(JobError, match=r"(?s)broken stopped with 3.*port in use"):
+            wait_until(lambda: False, [server], "It")
+
+
+def test_a_missing_redis_names_the_command_that_installs_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(JobError, match=r"Install it with: .*install redis"), local_redis(tmp_path):
+        pass
+
+
+def test_a_folder_runs_one_stack_at_a_time(tmp_path):
+    lock = tmp_path / ".longhist" / "lock"
+    with sole_use(lock), pytest.raises(JobError, match="already running"), sole_use(lock):
+        pass
+    with sole_use(lock):
+        pass
+
+
+def test_init_overwrites_nothing(tmp_path):
+    config, dag_file = init(tmp_path).written
+    config.write_text("mine")
+    dag_file.unlink()
+    again = init(tmp_path)
+    assert (again.kept, again.written, config.read_text()) == ([config], [dag_file], "mine")
+
+
+def test_the_defaults_shown_in_a_new_config_are_the_defaults(tmp_path, monkeypatch):
+    monkeypatch.delenv("LONGHIST_REDIS_URL", raising=False)
+    file = init(tmp_path).written[0]
+    defaults = load_config(file).model_dump()
+    file.write_text(re.sub(r"(?m)^# (\w+ = )", r"\1", file.read_text()))
+    shown = load_config(file).model_dump()
+    shown["sources"]["impressions"] |= {"where": None, "columns": {}}
+    shown["airflow"]["command"] = shown["model"]["target_surface"] = None
+    assert shown == defaults
+
+
+@pytest.mark.parametrize(
+    ("java", "manager", "command"),
+    [
+        ("1.8.0_402", "apt-get", "sudo apt-get install -y --no-install-recommends default-jre-headless redis-server"),
+        ("21.0.2", "dnf", "sudo dnf install -y redis"),
+        ("11.0.2", "brew", "brew install openjdk@17 redis"),
+    ],
+)
+def test_system_packages_names_what_it_cannot_install(tmp_path, java, manager, command):
+    programs = {
+        "java": f"echo 'openjdk version \"{java}\"' >&2",
+        "id": "echo 1000",
+        "sudo": "exit 1",
+        manager: "exit 1",
+    }
+    for name, script in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    for name in ("env", "grep", "head", "sed"):
+        (tmp_path / name).symlink_to(shutil.which(name))
+    done = subprocess.run([SYSTEM_PACKAGES], env={"PATH": str(tmp_path)}, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr.endswith(f"Run: {command}\n")
