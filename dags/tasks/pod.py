@@ -14,9 +14,6 @@ from longhist.dags.tasks.process import LOG_ENVIRONMENT
 from longhist.jobs.config import Config
 from longhist.jobs.config.airflow import GpuPool, KubernetesConfig, NodePool
 
-USER_ID = 50_000
-"""The user of both images, and of Airflow's own."""
-
 
 def run_pod(
     config: Config, nodes: NodePool, arguments: Sequence[str], context: Context, on_line: Callable[[str], str]
@@ -86,6 +83,7 @@ def _pod(config: Config, cluster: KubernetesConfig, nodes: NodePool, arguments: 
         "containers": [container],
         "volumes": volumes,
         "serviceAccountName": cluster.service_account,
+        "enableServiceLinks": False,
         "imagePullSecrets": [{"name": secret} for secret in cluster.image_pull_secrets],
         "nodeSelector": nodes.node_selector,
         "tolerations": [toleration.model_dump(exclude_none=True) for toleration in nodes.tolerations],
@@ -93,8 +91,8 @@ def _pod(config: Config, cluster: KubernetesConfig, nodes: NodePool, arguments: 
         "activeDeadlineSeconds": int((cluster.startup_timeout + config.airflow.timeout(arguments[0])).total_seconds()),
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": USER_ID,
-            "fsGroup": USER_ID,
+            "runAsUser": cluster.user_id,
+            "fsGroup": cluster.user_id,
             "fsGroupChangePolicy": "OnRootMismatch",
             "seccompProfile": {"type": "RuntimeDefault"},
         },

@@ -66,6 +66,8 @@ class KubernetesConfig(Section):
     connection: Name = "kubernetes_default"
     namespace: Name = "longhist"
     service_account: Name = "longhist"
+    # The user of both images, and of Airflow's own.
+    user_id: PositiveInt = 50_000
     volume: Volume | None = None
     secrets: tuple[Name, ...] = ()
     env: dict[str, str] = Field(default_factory=dict)
