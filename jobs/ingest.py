@@ -46,6 +46,7 @@ class Batch:
     id: str
     files: list[DataFile]
     deliveries: list[Delivery]
+    causes: dict[int, str]  # of refusals. They quote rows, so they stay out of the ledger, which no erasure reaches
 
     def commit(self, warehouse: Warehouse, ledger: Ledger, changes: Sequence[Delivery]) -> None:
         news = [new for new in self.deliveries if new.state == "landed" or new.id not in ledger.deliveries]
@@ -56,8 +57,8 @@ class Batch:
         totals = {name: sum(getattr(delivery, name) for delivery in self.deliveries) for name in counts}
         by_cause: dict[str, list[str]] = {}
         for delivery in self.deliveries:
-            if delivery.cause:
-                by_cause.setdefault(delivery.cause, []).append(delivery.file)
+            if delivery.state == "refused":
+                by_cause.setdefault(self.causes[delivery.id], []).append(delivery.file)
         failures = [f"{_some(files)}: {cause}" for cause, files in by_cause.items()]
         return IngestReport(len(self.deliveries), **totals, failures=failures)
 
@@ -97,31 +98,44 @@ def touched(delivery: Delivery, found: Log) -> Delivery:
     return replace(delivery, modified_at=found.file.modified_at)
 
 
-def deliver(spark: Spark, config: Config, warehouse: Warehouse, ledger: Ledger, arrivals: Sequence[Arrivals]) -> Batch:
+def deliver(
+    spark: Spark,
+    config: Config,
+    warehouse: Warehouse,
+    ledger: Ledger,
+    arrivals: Sequence[Arrivals],
+    is_wanted: Callable[[Delivery], bool] = lambda _: True,
+) -> Batch:
     batch = uuid.uuid4().hex[:16]
     names = {each.delivery: each.file.name for found in arrivals for each in found.logs}
     if not names:
-        return Batch(batch, [], [])
+        return Batch(batch, [], [], {})
+    log.info("Reading %s", _some(list(names.values())))
+    session = spark.session
     from longhist.jobs.logs import job
 
-    log.info("Reading %s", _some(list(names.values())))
     table = warehouse.events.table
     folders = table.folder("event", COPY_SCHEMA, batch), table.folder("reject", REJECT_SCHEMA, batch)
-    files, tallies = job.run(spark.session, config, arrivals, Landing(*folders, warehouse.erasures.load(), names))
-    deliveries = [_judge(found, each, tallies[each.delivery]) for found in arrivals for each in found.logs]
+    files, tallies = job.run(session, config, arrivals, Landing(*folders, warehouse.erasures.load(), names))
+    read = [(found, each, tallies[each.delivery]) for found in arrivals for each in found.logs]
+    causes = {each.delivery: cause for found, each, tally in read if (cause := _refusal(found.source, tally))}
+    deliveries = list(
+        filter(is_wanted, (_entry(found, each, tally, each.delivery in causes) for found, each, tally in read))
+    )
 
-    refused = [delivery.id for delivery in deliveries if delivery.cause]
+    landed = {delivery.id for delivery in deliveries if delivery.state == "landed"}
+    unrecorded = {delivery.id for delivery in deliveries} - ledger.deliveries.keys()
     unwanted = {
-        "event": [delivery for delivery in refused if tallies[delivery].valid],
-        "reject": [delivery for delivery in refused if delivery in ledger.deliveries],  # on record already
+        "event": [delivery for delivery in names if tallies[delivery].valid and delivery not in landed],
+        "reject": [delivery for delivery in names if tallies[delivery].rejected and delivery not in unrecorded],
     }
     kept = [file for file in files if not unwanted[file.partition]]
     tasks = [(file, unwanted[file.partition]) for file in files if unwanted[file.partition]]
     rewritten = spark.map(lambda task: _without(*task), tasks, sum(file.size for file, _ in tasks))
-    return Batch(batch, kept + [file for files in rewritten for file in files], deliveries)
+    return Batch(batch, kept + [file for files in rewritten for file in files], deliveries, causes)
 
 
-def _judge(arrivals: Arrivals, found: Log, tally: Tally) -> Delivery:
+def _entry(arrivals: Arrivals, found: Log, tally: Tally, is_refused: bool) -> Delivery:
     delivery = Delivery(
         id=found.delivery,
         source=arrivals.source,
@@ -133,8 +147,8 @@ def _judge(arrivals: Arrivals, found: Log, tally: Tally) -> Delivery:
         shape=found.shape,
         read_at=to_micros(datetime.now(UTC)),
     )
-    if cause := tally.cause or _misread(arrivals.source, tally):
-        return replace(delivery, state="refused", rejected=tally.rows, cause=cause)
+    if is_refused:
+        return replace(delivery, state="refused", rejected=tally.rows)
     return replace(
         delivery,
         accepted=tally.accepted,
@@ -147,8 +161,10 @@ def _judge(arrivals: Arrivals, found: Log, tally: Tally) -> Delivery:
     )
 
 
-def _misread(source: str, tally: Tally) -> str | None:
-    """So many bad rows more likely mean a wrong mapping than a dirty file."""
+def _refusal(source: str, tally: Tally) -> str | None:
+    if tally.cause:
+        return tally.cause
+    # So many bad rows more likely mean a wrong mapping than a dirty file.
     if not (0 < tally.rejected == tally.rows or (tally.rejected >= 10 and tally.rejected * 100 > tally.rows)):
         return None
     count, reason, example = max(tally.reasons)

@@ -38,10 +38,9 @@ class BucketMerger:
         return self.folder.write(self._tidy(copies) for (copies,) in scan((files, COPY_SCHEMA), ranges=bucket))
 
     def _tidy(self, copies: pa.Table) -> pa.Table:
-        if self.not_before is not None:
-            copies = copies.filter(pc.greater_equal(copies["timestamp"].cast(pa.int64()), self.not_before))
+        copies = standing(copies, self.withdrawn, self.erasures, self.not_before)
         # Copies from different deliveries stay apart, since either may be withdrawn later.
-        return in_timeline_order(earliest_copies(standing(copies, self.withdrawn, self.erasures), within="delivery"))
+        return in_timeline_order(earliest_copies(copies, within="delivery"))
 
 
 def merge(spark: Spark, config: Config, warehouse: Warehouse) -> MergeReport:

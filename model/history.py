@@ -124,6 +124,12 @@ class Timelines:
         """The same users, with only some of their events."""
         return self if rows.all() else type(self)(self.users, self.events.filter(rows), _offsets(rows)[self.offsets])
 
+    def including(self, users: pa.Array | pa.ChunkedArray) -> Self:
+        """With those of `users` who are not here added at the end, with no events."""
+        more = pc.unique(users.filter(pc.invert(pc.is_in(users, self.users))))
+        offsets = np.pad(self.offsets, (0, len(more)), mode="edge")
+        return type(self)(pa.concat_arrays([self.users, more]), self.events, offsets)
+
     def take(self, users: Ints) -> Self:
         """Some of the users, by index, in any order and with any repeats."""
         lengths = self.lengths[users]

@@ -31,6 +31,10 @@ def utc_time(text: str | datetime) -> datetime:
     return time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)
 
 
+CUTOFF = click.option("--cutoff", type=utc_time, metavar="TIME", help="ISO 8601.  [default: now minus the lag]")
+DEVICE = click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), help="[default: as under [encode]]")
+
+
 def command(*, needs_config: bool = True) -> Callable[[Callable[..., object]], click.Command]:
     """Make a command of a function that takes the config first and returns a report: a dataclass or a mapping.
 
@@ -78,13 +82,21 @@ def _log_to_stderr() -> None:
 def _plain_errors() -> Iterator[None]:
     try:
         yield
-    except (JobError, OSError) as error:
+    except _mendable() as error:
         click.echo(printable(str(error)), err=True)
         sys.exit(getattr(error, "exit_code", 1))
     except ModuleNotFoundError as error:
         if error.name not in EXTRAS:
             raise
         sys.exit(f"This command needs {error.name}. Install longhist with its [{EXTRAS[error.name]}] extra.")
+
+
+def _mendable() -> tuple[type[Exception], ...]:
+    """Called only once something has gone wrong, which keeps these imports off the start-up path."""
+    from longhist.featurestore import StoreError
+    from longhist.model.version import ModelError
+
+    return JobError, ModelError, OSError, StoreError
 
 
 def _plain(value: object) -> object:

@@ -42,6 +42,12 @@ class StorageConfig(Section):
     vacuum_after: Duration = timedelta(days=6)
 
 
+class StatusConfig(Section):
+    full_refresh_overdue_after: Duration = timedelta(days=9)
+    clicks_overdue_after: Duration = timedelta(hours=1)
+    min_in_redis: Annotated[float, Field(ge=0, le=1)] = 0.99
+
+
 class Config(Section):
     name: Annotated[str, Field(pattern=r"^[A-Za-z][A-Za-z0-9_-]{0,39}$")] = "longhist"
     warehouse: Location = Field("warehouse", validate_default=True)
@@ -52,6 +58,7 @@ class Config(Section):
     spark: SparkConfig = Field(default_factory=SparkConfig)
     encode: EncodeConfig = Field(default_factory=EncodeConfig)
     storage: StorageConfig = Field(default_factory=StorageConfig)
+    status: StatusConfig = Field(default_factory=StatusConfig)
     evaluate: EvaluateConfig = Field(default_factory=EvaluateConfig)
     airflow: AirflowConfig = Field(default_factory=AirflowConfig)
     _file: Path = PrivateAttr(Path("longhist.toml"))

@@ -49,18 +49,22 @@ class LogFile:
 def find_files(files: Files, config: Config) -> list[LogFile]:
     is_delta = files.format == "delta" or storage.exists(f"{files.path}/_delta_log")
     found = _delta_files(files.path) if is_delta else _glob(files.path, config.warehouse)
-    home = f"{config.file.parent.resolve()}/"
     by_uri = {storage.child(files.path, info.path): info for info in found}
     return [
         LogFile(
             uri,
-            uri.removeprefix(home),
+            ledger_name(uri, config),
             info.size,
             info.mtime_ns // 1000,
             "parquet" if is_delta else files.format or _format_of(info.base_name),
         )
         for uri, info in sorted(by_uri.items())
     ]
+
+
+def ledger_name(uri: str, config: Config) -> str:
+    """Relative to the config where it can be, so that a project can move without its logs being read again."""
+    return uri.removeprefix(f"{config.file.parent.resolve()}/").removeprefix("./")
 
 
 def _format_of(name: str) -> str | None:

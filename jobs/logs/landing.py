@@ -56,7 +56,8 @@ class Landing:
             ends, rows = _split(rows, ROWS)
             facts.append(_facts("read", ends, count=ends[ROWS], note=ends[REASON]))
 
-            bad, rows = _split(self.erasures.apply(rows), REASON)
+            bad, rows = _split(rows, REASON)
+            bad, rows = self.erasures.apply(bad, time=None), self.erasures.apply(rows)
             facts.append(_facts("rejected", bad, note=bad[REASON], example=bad[VALUE]))
             names = pa.array(map(self.file_names.get, bad["delivery"].to_pylist()), pa.string())
             rejects.add(bad.rename_columns({REASON: "reason", VALUE: "value"}).append_column("file", names))

@@ -34,7 +34,7 @@ def survey(spark: Spark, config: Config, ledger: Ledger, name: str, files: Seque
     logs = spark.map(lambda task: reader.survey(*task), tasks, sum(file.size for file in files))
     catalog, cause = _survey_catalog(spark, config, source.catalog) if source.catalog else ([], None)
 
-    mapping = _mapping(source)
+    mapping = mapping_of(source)
     context = [mapping, sorted(config.surfaces), [log.content for log in catalog]]
     identified = []
     for log in logs:
@@ -72,7 +72,7 @@ def _read_through(log: Log) -> Log:
     return log
 
 
-def _mapping(source: Source) -> str:
+def mapping_of(source: Source) -> str:
     settings = source.model_dump(
         exclude_defaults=True, exclude={"path": True, "overdue_after": True, "catalog": {"path"}}
     )

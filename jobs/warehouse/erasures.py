@@ -26,19 +26,19 @@ class Erasures:
     def ranges(self) -> slots.Ranges:
         return [(slot, slot + 1) for slot in np.unique(self.rows["slot"]).tolist()]
 
-    def cover(self, rows: pa.Table, time: str = "timestamp") -> NDArray[np.bool_]:
-        """Which rows belong to a forgotten user, and are no later than the erasure. No time counts as no later."""
+    def cover(self, rows: pa.Table, time: str | None = "timestamp") -> NDArray[np.bool_]:
+        """Which rows belong to a forgotten user, and have no `time` that is later than the erasure."""
         covered = np.zeros(len(rows), bool)
         suspects = np.flatnonzero(pc.is_in(rows["slot"], self.rows["slot"])) if len(self.rows) else ()
         if len(suspects):
             users = pc.fill_null(rows["user"].take(suspects), "").combine_chunks().dictionary_encode()
             digests = pa.array(map(digest, users.dictionary.to_pylist()), pa.binary())
             erased_at = self.rows["erased_at"].take(pc.index_in(digests, self.rows["digest"])).take(users.indices)
-            times = pc.coalesce(rows[time].take(suspects), erased_at)
+            times = rows[time].take(suspects) if time else erased_at
             covered[suspects] = np.asarray(pc.is_valid(erased_at)) & (micros_of(times) <= micros_of(erased_at))
         return covered
 
-    def apply(self, rows: pa.Table, time: str = "timestamp") -> pa.Table:
+    def apply(self, rows: pa.Table, time: str | None = "timestamp") -> pa.Table:
         covered = self.cover(rows, time)
         return rows.filter(~covered) if covered.any() else rows
 

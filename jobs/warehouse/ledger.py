@@ -4,10 +4,11 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime, time, timedelta
 from functools import cached_property
 from typing import Any, Literal, get_args
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -40,19 +41,21 @@ class Delivery:
     first_event_at: int | None = None
     last_event_at: int | None = None
     hours: list[tuple[int, int]] = field(default_factory=list)  # hours since 1970, and the rows stored in each
-    cause: str | None = None
+    backfilled_at: int | None = None  # when a backfill brought it in or withdrew it
 
     @property
     def rows(self) -> int:
         return self.accepted + self.duplicates + self.filtered + self.rejected
 
-    def rows_between(self, first: int, last: int) -> int:
-        """To the hour."""
-        return sum(rows for hour, rows in self.hours if first // HOUR <= hour <= last // HOUR)
+    def hour_at(self, share: float) -> int:
+        """The hour by which this share of its rows had happened."""
+        hours, rows = np.array(self.hours).T
+        return int(hours[np.searchsorted(np.cumsum(rows), share * rows.sum())])
 
-    def holds_days(self, first: date, last: date) -> bool:
-        start, end = datetime.combine(first, time.min, UTC), datetime.combine(last, time.max, UTC)
-        return self.rows_between(to_micros(start), to_micros(end)) > 0
+    def holds_days(self, first: date, last: date, margin: timedelta) -> bool:
+        start, end = (to_micros(datetime.combine(day, time.min, UTC)) // HOUR for day in (first, last))
+        slack = margin // timedelta(hours=1)
+        return any(start - slack <= hour < end + 24 + slack for hour, _ in self.hours)
 
 
 @dataclass(frozen=True)

@@ -34,3 +34,9 @@ def overlap(ranges: Ranges, first: Ints, last: Ints) -> NDArray[np.bool_]:
     """Whether each span from `first` to `last`, both included, has a slot in `ranges`."""
     starts, ends = np.array([*ranges, (SLOTS, SLOTS)], np.int64).T
     return np.asarray(starts[np.searchsorted(ends, first, side="right")] <= last)
+
+
+def share_below(ranges: Ranges, slot: int) -> float:
+    """How much of `ranges` a scan that has reached `slot` has covered."""
+    starts, ends = np.array(ranges, np.int64).T
+    return float((np.clip(slot, starts, ends) - starts).sum() / (ends - starts).sum())

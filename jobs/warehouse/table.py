@@ -78,6 +78,8 @@ class Table:
 
     def replace(self, old: Sequence[DataFile], new: Sequence[DataFile]) -> bool:
         """Swap files for their rewrite, unless another upkeep has just done so."""
+        if not set(old) <= set(self.snapshot().files):
+            return False
         try:
             self.commit(new, old)
         except JobError as error:

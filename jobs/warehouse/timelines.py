@@ -36,6 +36,11 @@ class PinnedTimelines:
             if timelines := self.resolve(copies):
                 yield timelines
 
+    def count_users(self) -> int:
+        """At most: forgotten users count until upkeep has run."""
+        names = pa.schema([COPY_SCHEMA.field("slot"), COPY_SCHEMA.field("user")])
+        return sum(pc.count_distinct(rows["user"]).as_py() for (rows,) in scan((self.files, names)))
+
     def of(self, users: Sequence[str]) -> Timelines:
         """Those of `users` who have events."""
         chunks = [copies for (copies,) in scan((self.files, COPY_SCHEMA), ranges=slots.around(users))]
@@ -62,10 +67,12 @@ class TimelinesTable:
         )
 
 
-def standing(copies: pa.Table, withdrawn: pa.Array, erasures: Erasures) -> pa.Table:
+def standing(copies: pa.Table, withdrawn: pa.Array, erasures: Erasures, not_before: int | None = None) -> pa.Table:
     """The rows that still count."""
     if len(withdrawn):
         copies = copies.filter(pc.invert(pc.is_in(copies["delivery"], withdrawn)))
+    if not_before is not None:
+        copies = copies.filter(micros_of(copies["timestamp"]) >= not_before)
     return erasures.apply(copies)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
+from datetime import datetime
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 
 from longhist.jobs import storage
 from longhist.jobs.warehouse.erasures import Erasures
-from longhist.jobs.warehouse.parquet import DataFile, Folder
+from longhist.jobs.warehouse.parquet import DataFile, Folder, scan
 from longhist.jobs.warehouse.table import Table, columns
 from longhist.model.history import TIME, micros_of
 
@@ -30,6 +31,8 @@ HEADER_SCHEMA = pa.schema(
 )
 VECTOR_SCHEMA = HEADER_SCHEMA.append(pa.field("vector", pa.binary()))  # little-endian fp16
 VECTOR_CHUNK_ROWS = 1 << 13
+SMALL_FILE_BYTES = 16 << 20
+MAX_SMALL_FILES = 32
 
 
 class VectorsTable:
@@ -40,42 +43,58 @@ class VectorsTable:
         self.table = Table(f"{warehouse}/vectors", "model_version", schema)
         self._notes = f"{self.table.uri}/_finished"
 
-    def folder(self, model_version: str) -> Folder:
-        return self.table.folder(model_version, VECTOR_SCHEMA)
+    def folder(self, model_version: str, cutoff: int | None = None) -> Folder:
+        """A file that is to be staged is labelled with its cutoff."""
+        return self.table.folder(model_version, VECTOR_SCHEMA, "part" if cutoff is None else str(max(cutoff, 0)))
 
     def stage(self, files: Sequence[DataFile]) -> None:
         for file in files:
-            note = json.dumps(asdict(file) | {"table": None})
-            storage.write_bytes(f"{self._notes}/{file.path.partition('/')[2]}.json", note.encode())
+            storage.write_bytes(self._note(file), json.dumps(asdict(file) | {"table": None}).encode())
 
-    def files(self, model_version: str) -> list[DataFile]:
+    def files(self, model_version: str, latest_cutoff: int) -> list[DataFile]:
         """Committed or only staged. Notes are read first: a file is committed before its note is deleted."""
-        known = {file.path: file for file in [*self._staged().values(), *self.table.snapshot().files]}
+        staged = [file for file in self.staged() if cutoff_of(file) <= latest_cutoff]
+        known = {file.path: file for file in [*staged, *self.table.snapshot().files]}
         return [file for file in known.values() if file.partition == model_version]
 
-    def commit_staged(self) -> None:
-        if staged := self._staged():
-            committed = {file.path for file in self.table.snapshot().files}
-            if fresh := [file for file in staged.values() if file.path not in committed]:
-                self.table.commit(fresh)
-            for note in staged:
-                storage.delete(note)
+    def commit(self, staged: Sequence[DataFile]) -> None:
+        committed = {file.path for file in self.table.snapshot().files}
+        if fresh := [file for file in staged if file.path not in committed]:
+            self.table.commit(fresh)
+        self.unstage(staged)
 
-    def _staged(self) -> dict[str, DataFile]:
-        staged = {}
-        for note in (f"{self._notes}/{info.base_name}" for info in storage.listing(self._notes)):
-            if note.endswith(".json"):
+    def unstage(self, files: Sequence[DataFile]) -> None:
+        for file in files:
+            storage.delete(self._note(file))
+
+    def staged(self, before: datetime | None = None) -> list[DataFile]:
+        files = []
+        for info in storage.listing(self._notes):
+            if info.extension == "json" and (before is None or info.mtime < before):
                 with contextlib.suppress(FileNotFoundError):  # committed since the listing
-                    staged[note] = DataFile(**json.loads(storage.read_bytes(note)) | {"table": self.table.uri})
-        return staged
+                    note = json.loads(storage.read_bytes(f"{self._notes}/{info.base_name}"))
+                    files.append(DataFile(**note | {"table": self.table.uri}))
+        return files
+
+    def gather_small_files(self, model_version: str, erasures: Erasures) -> None:
+        """Each click refresh leaves a file, and each reader opens them all: they cannot wait for the weekly upkeep."""
+        small = [file for file in self.table.snapshot().of(model_version) if file.size < SMALL_FILE_BYTES]
+        if len(small) > MAX_SMALL_FILES:
+            chunks = scan((small, VECTOR_SCHEMA), chunk_rows=VECTOR_CHUNK_ROWS)
+            gathered = (erasures.apply(rows, "cutoff").sort_by("slot") for (rows,) in chunks)
+            self.table.replace(small, self.folder(model_version).write(gathered))
+
+    def _note(self, file: DataFile) -> str:
+        return f"{self._notes}/{file.path.partition('/')[2]}.json"
 
 
-def current(rows: pa.Table, erasures: Erasures, latest_cutoff: int) -> pa.Table:
-    """Each user's highest row, in order of slot, with the vector that it stands for if `rows` has vectors.
+def cutoff_of(staged: DataFile) -> int:
+    return int(staged.label)
 
-    Rows past `latest_cutoff` came from a clock that ran fast, and would outrank every honest run.
-    """
-    rows = erasures.apply(rows.filter(micros_of(rows["cutoff"]) <= latest_cutoff), "cutoff")
+
+def current(rows: pa.Table, erasures: Erasures) -> pa.Table:
+    """Each user's highest row, in order of slot, with the vector that it stands for if `rows` has vectors."""
+    rows = erasures.apply(rows, "cutoff")
     if not len(rows):
         return rows
     users = np.asarray(rows["user"].combine_chunks().dictionary_encode().indices)
@@ -95,3 +114,8 @@ def current(rows: pa.Table, erasures: Erasures, latest_cutoff: int) -> pa.Table:
     if "vector" in rows.column_names:
         return winners.append_column("vector", rows["vector"].take(origin[highest]))
     return winners
+
+
+def without_lapsed(winners: pa.Table, written_before: datetime) -> pa.Table:
+    """An empty history is on record only to bury a vector, and Redis has let any older one expire."""
+    return winners.filter((pc.field("state") != "empty") | (pc.field("written_at") >= written_before))
