@@ -1,0 +1,2 @@
+--include clock
+return now

@@ -1,0 +1,103 @@
+"""The ranker's client, blocking or for asyncio."""
+
+from collections.abc import Iterable
+from typing import Self, TypeVar
+
+from longhist.featurestore.clicks import click
+from longhist.featurestore.connection import AsyncConnection, Connection
+from longhist.featurestore.keys import Keys
+from longhist.featurestore.lookup import Lookup, Steps, UserVector
+
+T = TypeVar("T")
+TIMEOUT = 0.5
+
+
+class VectorStore:
+    """Reads users' vectors. Threads may share one.
+
+    `None` always means that the user has no history. Whenever Redis cannot vouch for that, in an outage or after it
+    was emptied, a `StoreError` is raised instead.
+    """
+
+    def __init__(self, connection: Connection, keys: Keys) -> None:
+        self._connection, self._keys, self._lookup = connection, keys, Lookup(keys)
+
+    @classmethod
+    def from_url(cls, url: str, name: str = "longhist", *, timeout: float = TIMEOUT) -> Self:
+        """It connects on first use, and waits `timeout` seconds for a connection or a reply."""
+        return cls(Connection(url, timeout), Keys(name))
+
+    def get(self, user: str, model_version: str | None = None) -> UserVector | None:
+        """The vector of a user such as `puid:42`, by default from the live version, in one round trip."""
+        return self._drive(self._lookup.vectors([user], model_version))[0]
+
+    def get_many(self, users: Iterable[str], model_version: str | None = None) -> list[UserVector | None]:
+        """The same for each user, in their order, and all from one version."""
+        return self._drive(self._lookup.vectors(users, model_version))
+
+    def live_version(self) -> str:
+        """When this changes, load that version's weights."""
+        return self._drive(self._lookup.live_version())
+
+    def notify_click(self, user: str) -> None:
+        """Ask for the user's vector to be refreshed, in one round trip."""
+        self._connection.call(*click(self._keys, user))
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _drive(self, steps: Steps[T]) -> T:
+        try:
+            keys = next(steps)
+            while True:
+                keys = steps.send(self._connection.fetch(keys))
+        except StopIteration as done:
+            answer: T = done.value
+            return answer
+
+
+class AsyncVectorStore:
+    """`VectorStore` for asyncio. Tasks of one event loop may share one."""
+
+    def __init__(self, connection: AsyncConnection, keys: Keys) -> None:
+        self._connection, self._keys, self._lookup = connection, keys, Lookup(keys)
+
+    @classmethod
+    def from_url(cls, url: str, name: str = "longhist", *, timeout: float = TIMEOUT) -> Self:
+        return cls(AsyncConnection(url, timeout), Keys(name))
+
+    async def get(self, user: str, model_version: str | None = None) -> UserVector | None:
+        return (await self._drive(self._lookup.vectors([user], model_version)))[0]
+
+    async def get_many(self, users: Iterable[str], model_version: str | None = None) -> list[UserVector | None]:
+        return await self._drive(self._lookup.vectors(users, model_version))
+
+    async def live_version(self) -> str:
+        return await self._drive(self._lookup.live_version())
+
+    async def notify_click(self, user: str) -> None:
+        await self._connection.call(*click(self._keys, user))
+
+    async def close(self) -> None:
+        await self._connection.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _drive(self, steps: Steps[T]) -> T:
+        try:
+            keys = next(steps)
+            while True:
+                keys = steps.send(await self._connection.fetch(keys))
+        except StopIteration as done:
+            answer: T = done.value
+            return answer
