@@ -43,7 +43,9 @@ DEFAULT_OPTIONS = {
     "spark.ui.showConsoleProgress": "false",
     "spark.python.sql.dataFrameDebugging.enabled": "false",
     "spark.sql.adaptive.enabled": "false",
-    "spark.sql.execution.arrow.maxRecordsPerBatch": "32768",
+    "spark.sql.execution.arrow.maxRecordsPerBatch": "16384",
+    # At any other value Spark measures the batch after each row, in time that grows with the batch: ten times slower.
+    "spark.sql.execution.arrow.maxBytesPerBatch": str(2**31 - 1),
 }
 REQUIRED_OPTIONS = {
     # A value that a mapping cannot cast must cost its row, not the job.

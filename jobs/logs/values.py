@@ -45,7 +45,8 @@ def label(name: str, raw: Column, kind: T.DataType) -> Value:
 
 def text(name: str, raw: Column, kind: T.DataType) -> Value:
     typed = F.nullif(_string(raw, kind), F.lit(""))
-    return Value(typed, {f"over {MAX_TEXT_CHARS:,} characters of {name}": _longer(typed, MAX_TEXT_CHARS)})
+    too_long = _longer(typed, MAX_TEXT_CHARS)
+    return Value(F.when(~too_long, typed), {f"over {MAX_TEXT_CHARS:,} characters of {name}": too_long})
 
 
 def flag(name: str, raw: Column, kind: T.DataType) -> Value:
