@@ -5,8 +5,9 @@ from longhist.jobs.config import Config
 
 
 def daily(config: Config) -> DAG:
-    airflow = config.airflow
-    schedule = [Asset(airflow.daily_asset)] if airflow.daily_asset else airflow.daily_schedule
+    schedule: object = config.airflow.daily_schedule
+    if asset := config.airflow.daily_asset:
+        schedule = [Asset.ref(uri=asset) if "://" in asset else Asset.ref(name=asset)]
     about = "Read new logs, and refresh new users, users who clicked and users whose past changed."
     with longhist_dag(config, "daily", about, schedule=schedule) as dag:
         refresh_after(config, command(config, "ingest"))

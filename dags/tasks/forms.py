@@ -30,7 +30,7 @@ def flags(context: Context, *fields: str) -> list[str]:
 
 def refuse_unknown_fields(context: Context) -> None:
     """Airflow validates only the fields that a form declares. A misspelt `dry_run` would be a real run."""
-    known = list(context["task"].dag.params)
+    known = list(context["task"].params)
     for field in context["dag_run"].conf or {}:
         # OpenLineage adds its key to any run that another DAG triggers.
         if field not in (*known, "openlineage"):

@@ -44,7 +44,7 @@ class PendingClicks(BaseEventTrigger):
                 async with ClickWatch(await self._url(), name=self.name) as watch:
                     while True:
                         if users := await watch.take_lease():
-                            yield TriggerEvent({"pending_users": users})
+                            yield TriggerEvent({"pending_users": users})  # type: ignore[no-untyped-call]
                         await asyncio.sleep(POLL_SECONDS)
             except StoreError as error:
                 # The URL is then read again, in case its password was changed.

@@ -48,9 +48,7 @@ def up(config: "Config") -> object:
 
     stop_on_signals()
     with local_stack(config, scheduled=True) as stack:
-        # The others would start a run at once: they wait to be switched on in the UI.
-        for name in set(DAGS) - {"daily", "weekly", "retrain"}:
-            stack.airflow.api.unpause(f"{config.name}_{name}")
+        stack.switch_on()
         click.echo(f"{stack}\nSwitch on the daily, weekly and retrain DAGs in the UI when you want them to run.")
         stack.stay_up()
     return {"stopped": stack.airflow.url}

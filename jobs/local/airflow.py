@@ -28,8 +28,7 @@ COMPONENTS = {
 SETTINGS: dict[str, dict[str, object]] = {
     "core": {"load_examples": False, "parallelism": 4, "hostname_callable": "socket.gethostname"},
     "api": {"host": HOST, "instance_name": "longhist"},
-    # The DAG file changes only with the config, so an idle Airflow need not keep parsing it.
-    "dag_processor": {"min_file_process_interval": 120, "parsing_processes": 1, "print_stats_interval": 0},
+    "dag_processor": {"parsing_processes": 1, "print_stats_interval": 0},
     "logging": {"colored_console_log": False, "uvicorn_logging_level": "WARNING"},
     "scheduler": {
         "batch_asset_events": True,

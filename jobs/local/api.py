@@ -96,6 +96,11 @@ class Api:
     def unpause(self, dag_id: str) -> None:
         self.call("PATCH", f"/dags/{dag_id}", json={"is_paused": False})
 
+    def watch(self, dag_id: str) -> None:
+        """Unpause a DAG that a trigger wakes. Airflow starts the trigger only when it next parses the DAG."""
+        self.unpause(dag_id)
+        self.call("PUT", f"/parseDagFile/{self.call('GET', f'/dags/{dag_id}')['file_token']}")
+
     def runs(self, dag_id: str) -> list[dict[str, Any]]:
         return self._all(f"/dags/{dag_id}/dagRuns", "dag_runs", order_by="id")
 

@@ -94,7 +94,7 @@ def test_default_args_reach_every_task(write_config):
 
 def test_an_upstream_asset_can_be_the_daily_schedule(write_config):
     dags = build_dags(write_config('[airflow]\ndaily_asset = "logs_ready"\nretrain_schedule = false'))
-    assert dags["longhist_daily"].schedule == [Asset("logs_ready")]
+    assert dags["longhist_daily"].schedule == [Asset.ref(name="logs_ready")]
     assert dags["longhist_retrain"].schedule is None
 
 
