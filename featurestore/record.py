@@ -86,14 +86,14 @@ def pack(fields: NDArray[np.void], halves: NDArray[np.float16] | None) -> list[b
 def unpack(record: bytes, key: str) -> tuple[int, int, int, int, int, bytes]:
     """Kind, cutoff, timelines version, time of the last event, fingerprint and fp16 vector of a sound record."""
     if len(record) >= HEADER.size:
-        magic, format_, kind, _, cutoff, timelines, last_event_at, fingerprint, check, vector_check = (
-            HEADER.unpack_from(record)
+        _, format_, kind, _, cutoff, timelines, last_event_at, fingerprint, check, vector_check = HEADER.unpack_from(
+            record
         )
-        if magic == MAGIC and format_ > FORMAT:
-            raise newer_format(key, format_)
-        halves = record[HEADER.size :]
-        if _check(record[: FIELDS.itemsize]) == check and _check(halves) == vector_check:
-            return kind, cutoff, timelines, last_event_at, fingerprint, halves
+        if _check(record[: FIELDS.itemsize]) == check:
+            if format_ > FORMAT:
+                raise newer_format(key, format_)
+            if _check(halves := record[HEADER.size :]) == vector_check:
+                return kind, cutoff, timelines, last_event_at, fingerprint, halves
     raise DamagedRecordError(f"The record at {key} is damaged. `longhist publish` overwrites it.")
 
 
