@@ -94,8 +94,8 @@ def is_as_read(ledger: Ledger, source: str, file: LogFile) -> bool:
 
 
 def touched(delivery: Delivery, found: Log) -> Delivery:
-    """The same delivery with the file's new time, which spares the next run from hashing it."""
-    return replace(delivery, modified_at=found.file.modified_at)
+    """The same delivery with the file's new time, which spares the next run from hashing it. The later entry stands."""
+    return replace(delivery, modified_at=found.file.modified_at, read_at=delivery.read_at + 1)
 
 
 def deliver(

@@ -1,5 +1,6 @@
 """`promote`, `rollback`, `retire` and `models`: which versions Redis serves, and which of them is live."""
 
+import logging
 from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 
@@ -14,6 +15,8 @@ from longhist.jobs.run import check_cutoff, start_run
 from longhist.jobs.warehouse import Warehouse
 from longhist.jobs.warehouse.rollout import Action
 from longhist.model.version import Manifest
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -166,4 +169,11 @@ def _lack_of_room(writer: StoreWriter, warehouse: Warehouse, manifest: Manifest)
 def _worse_than_live(config: Config, warehouse: Warehouse, version: str, live: str) -> list[str]:
     if not warehouse.models.manifest(live).trained:
         return []
-    raise NotImplementedError
+    from longhist.jobs.evaluation.compare import TooFewImpressionsError, compare  # CatBoost is slow to import
+
+    try:
+        comparison = compare(config, warehouse, version, live)
+    except TooFewImpressionsError as error:
+        return [f"{error}\nTo promote it unmeasured, add --force."]
+    log.info("%s", comparison)
+    return [f"{comparison}\nIt evaluates worse, and is not promoted without --force."] if comparison.worse else []

@@ -24,8 +24,9 @@ log = logging.getLogger(__name__)
 Task = TypeVar("Task")
 Result = TypeVar("Result")
 
-# Below this, a job is over before a JVM would have started.
-SMALL_JOB_BYTES = 64 << 20
+# Below this, a local master could only add its start-up to what threads do on the same cores.
+SMALL_JOB_BYTES = 512 << 20
+TASK_BYTES = 64 << 20
 
 GET_JAVA = "brew install --cask temurin@17" if sys.platform == "darwin" else "sudo apt-get install default-jre-headless"
 
@@ -97,7 +98,7 @@ class Spark:
             with ThreadPoolExecutor(os.cpu_count()) as threads:
                 return list(threads.map(work, tasks))
         context = self.session.sparkContext
-        slices = min(len(tasks), max(4 * context.defaultParallelism, size // SMALL_JOB_BYTES))
+        slices = min(len(tasks), max(4 * context.defaultParallelism, size // TASK_BYTES))
         return context.parallelize(tasks, max(slices, 1)).map(work).collect()
 
     def __enter__(self) -> Self:

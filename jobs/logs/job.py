@@ -21,7 +21,8 @@ from longhist.jobs.logs.survey import Arrivals
 from longhist.jobs.warehouse.parquet import DataFile
 
 FUTURE = timedelta(days=1)
-PARTITION_BYTES = 256 << 20
+PARTITION_BYTES = 48 << 20  # of text; as Spark's rows it is four times that, and should sort in memory
+COMPRESSION_RATIO = 5
 BROADCAST_BYTES = 16 << 20
 
 # Null in any of these would change who did what, so a table that lacks their inputs is not read as if it had blanks.
@@ -37,8 +38,13 @@ def run(
             frames.append(rows)
             causes |= {log.delivery: log.cause for log in logs if log.cause}
 
-    size = sum(log.file.size for source in arrivals for log in source.logs)
-    partitions = max(session.sparkContext.defaultParallelism, size // PARTITION_BYTES)
+    size = sum(
+        log.file.size * (COMPRESSION_RATIO if log.file.compression or log.file.format == "parquet" else 1)
+        for source in arrivals
+        for log in source.logs
+    )
+    cores = session.sparkContext.defaultParallelism
+    partitions = cores * (1 + size // (cores * PARTITION_BYTES))
     facts = (
         functools.reduce(DataFrame.union, frames)
         .withColumn(ORDER, F.expr("shiftleft(slot, 31) | (coalesce(key, 0) & 2147483647)"))

@@ -21,6 +21,7 @@ from longhist.jobs.warehouse.events import COPY_SCHEMA
 from longhist.model.history import EVENT_SCHEMA
 
 DETAILS = [name for name in EVENT_SCHEMA.names if name not in ("user", "timestamp", "surface", "clicked_at")]
+FAULT = "__fault"
 TYPES = {column.name: column.dataType for column in from_arrow_schema(COPY_SCHEMA)}
 
 
@@ -59,15 +60,10 @@ def map_events(
             undecided = _failed_cast(source.where, "where", raw.columns)
             noted = F.col(REASON).isNotNull() | F.col(ROWS).isNotNull()
             rows = rows.where(noted | _mapped("where").cast("boolean") | undecided)
-        typed = _convert(rows, [name for name in sql if name != "timestamp"], origin)
-        with _pointing_at(origin, "timestamp_format" if source.timestamp_format else "columns.timestamp"):
-            kind = rows.schema[_name("timestamp")].dataType
-            time = values.time(_mapped("timestamp"), kind, source.timestamp_format)
-            columns = {name: value.column for name, value in typed.items()} | {"timestamp": time}
-            rows = rows.withColumns({_name(name, "typed"): column for name, column in columns.items()})
+        rows, typed = _convert(rows, list(sql), origin, source.timestamp_format)
 
     def get(name: str) -> Column:
-        return F.col(_name(name, "typed")) if name in sql else F.lit(None).cast(TYPES.get(name, "string"))
+        return _typed(name) if name in sql else F.lit(None).cast(TYPES.get(name, "string"))
 
     def shown(*names: str) -> Column:
         return _shown([sql[name] for name in names if name in sql], raw.columns)
@@ -99,7 +95,7 @@ def map_events(
         F.when(get("clicked").cast("boolean") & ~is_click, get("timestamp")).alias("clicked_at"),
         get("impression_id").alias("impression_id"),
         F.col(DELIVERY).alias("delivery"),
-        *_first_fault(faults),
+        _first_fault(faults),
         ROWS,
     )
     return _finish(_with_items(events.withColumn("key", _key()), items))
@@ -112,22 +108,21 @@ def map_items(raw: DataFrame, catalog: Catalog, origin: Origin) -> DataFrame:
             f"its catalog needs item_id and one of {', '.join(ITEM_COLUMNS[1:])} (it has {', '.join(origin.header)}).\n"
             f"Map them in longhist.toml, under [{origin.table}.columns]."
         )
-    rows = _apply(raw, sql, origin)
-    typed = _convert(rows, list(sql), origin)
+    rows, typed = _convert(_apply(raw, sql, origin), list(sql), origin)
     faults = [
         (f"{reason}, in the catalog", test, _shown([sql[name]], raw.columns))
         for name, value in typed.items()
         for reason, test in value.faults.items()
     ]
-    details = [value.column.alias(name) for name, value in typed.items() if name != "item_id"]
-    entry = F.struct(DELIVERY, F.struct(*details, *_first_fault(faults)).alias("item"))
-    return rows.select(typed["item_id"].column.alias("item_id"), entry.alias("entry"))
+    details = [_typed(name).alias(name) for name in typed if name != "item_id"]
+    entry = F.struct(DELIVERY, F.struct(*details, _first_fault(faults)).alias("item"))
+    return rows.select(_typed("item_id").alias("item_id"), entry.alias("entry"))
 
 
 def only_counts(raw: DataFrame) -> DataFrame:
     """For files that cannot land."""
     nothing = (F.lit(None).cast(kind).alias(name) for name, kind in TYPES.items() if name != "delivery")
-    return _finish(raw.select(*nothing, F.col(DELIVERY).alias("delivery"), REASON, VALUE, ROWS))
+    return _finish(raw.select(*nothing, F.col(DELIVERY).alias("delivery"), _first_fault([]), ROWS))
 
 
 def _key() -> Column:
@@ -153,6 +148,7 @@ def _with_items(events: DataFrame, items: DataFrame | None) -> DataFrame:
 
 
 def _finish(events: DataFrame) -> DataFrame:
+    events = events.select("*", f"{FAULT}.*")
     derived = {
         "slot": F.crc32(F.coalesce("user", VALUE, F.lit(""))),
         "content": _hash("surface", "timestamp", *DETAILS),
@@ -190,12 +186,18 @@ def _compare_exactly(sql: str, texts: Collection[str]) -> str:
     return re.sub(f"{literal}|{compared}", widen, sql, flags=re.IGNORECASE)
 
 
-def _convert(rows: DataFrame, names: Sequence[str], origin: Origin) -> dict[str, values.Value]:
+def _convert(
+    rows: DataFrame, names: Sequence[str], origin: Origin, time_format: str | None = None
+) -> tuple[DataFrame, dict[str, values.Value]]:
     typed, schema = {}, rows.schema
     for name in names:
+        given = values.Mapped(name, _mapped(name), schema[_name(name)].dataType, _typed(name))
         with _pointing_at(origin, f"columns.{name}"):
-            typed[name] = values.CONVERTERS[name](name, _mapped(name), schema[_name(name)].dataType)
-    return typed
+            typed[name] = (
+                values.Value(values.time(given, time_format)) if name == "timestamp" else values.CONVERTERS[name](given)
+            )
+    with _pointing_at(origin, "columns"):
+        return rows.withColumns({_name(name, "typed"): value.column for name, value in typed.items()}), typed
 
 
 def _failed_cast(sql: str, name: str, present: Collection[str]) -> Column:
@@ -206,13 +208,13 @@ def _failed_cast(sql: str, name: str, present: Collection[str]) -> Column:
     return _mapped(name).isNull() & ~functools.reduce(operator.or_, map(values.is_blank, inputs))
 
 
-def _first_fault(faults: Sequence[tuple[str, Column, Column]]) -> list[Column]:
+def _first_fault(faults: Sequence[tuple[str, Column, Column]]) -> Column:
     """The reason and the value. What the reader has noted on a row stands."""
     noted = F.col(REASON).isNotNull() | F.col(ROWS).isNotNull()
     fault = F.when(noted, F.struct(REASON, VALUE))
     for reason, test, value in faults:
         fault = fault.when(test, F.struct(F.lit(reason).alias(REASON), F.substring(value, 1, SHOWN_CHARS).alias(VALUE)))
-    return [fault[REASON].alias(REASON), fault[VALUE].alias(VALUE)]
+    return fault.alias(FAULT)
 
 
 def _shown(sql: Sequence[str], present: Collection[str]) -> Column:
@@ -229,6 +231,10 @@ def _name(name: str, stage: str = "mapped") -> str:
 
 def _mapped(name: str) -> Column:
     return F.col(_name(name))
+
+
+def _typed(name: str) -> Column:
+    return F.col(_name(name, "typed"))
 
 
 @contextlib.contextmanager

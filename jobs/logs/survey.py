@@ -15,6 +15,8 @@ from longhist.jobs.logs.reader import Log
 from longhist.jobs.spark import Spark
 from longhist.jobs.warehouse.ledger import Ledger
 
+JSON_COST = 16  # its every line is parsed for its shape; other files are only hashed
+
 
 @dataclass(frozen=True)
 class Arrivals:
@@ -31,7 +33,8 @@ def survey(spark: Spark, config: Config, ledger: Ledger, name: str, files: Seque
     source = config.sources[name]
     wanted = words([*source.columns.values(), source.where or ""]) | set(LOG_COLUMNS).difference(source.columns)
     tasks = [(file, source, wanted, [old.size for old in ledger.of_file(name, file.name)]) for file in files]
-    logs = spark.map(lambda task: reader.survey(*task), tasks, sum(file.size for file in files))
+    work = sum(file.size * (JSON_COST if file.format == "jsonl" else 1) for file in files)
+    logs = spark.map(lambda task: reader.survey(*task), tasks, work)
     catalog, cause = _survey_catalog(spark, config, source.catalog) if source.catalog else ([], None)
 
     mapping = mapping_of(source)

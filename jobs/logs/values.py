@@ -15,9 +15,32 @@ MAX_FEATURES = 1_024
 MAX_EMBEDDING = 4_096
 EARLIEST = to_micros(datetime.fromisoformat("1980-01-01T00:00Z"))
 
-NOTHING = ["", "null", "nan", "\\n"]
+NOTHING = ["", "null", "NULL", "Null", "nan", "NaN", "NAN", "\\N"]
 EPOCH = r"^\d{9,19}(\.\d+)?$"
 ISO_8601 = r"^\d{4}[-/]\d\d[-/]\d\d([Tt ]\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([Zz]|UTC|[+-]\d\d(:?\d\d)?)?)?$"
+
+
+@dataclass(frozen=True)
+class Mapped:
+    """One event column as the mapping gave it. `typed` will hold its conversion: Spark would compute a repeat again."""
+
+    name: str
+    raw: Column
+    kind: T.DataType
+    typed: Column
+
+    @property
+    def text(self) -> Column:
+        if isinstance(self.kind, T.ArrayType | T.MapType | T.StructType):
+            raise WrongTypeError(f"it is {self.kind.simpleString()}, where one value is wanted")
+        if isinstance(self.kind, T.BinaryType):
+            return F.coalesce(F.try_validate_utf8(self.raw.cast("string")), F.lower(F.hex(self.raw)))
+        return self.raw.cast("string")
+
+    @property
+    def token(self) -> Column:
+        """Without padding, and null where it says that there is nothing."""
+        return _unless_nothing(F.trim(self.text))
 
 
 @dataclass(frozen=True)
@@ -30,79 +53,75 @@ class WrongTypeError(ValueError):
     """The mapping gives a type that no row of this column can have."""
 
 
-def identifier(name: str, raw: Column, kind: T.DataType) -> Value:
-    if isinstance(kind, T.DoubleType | T.FloatType):  # what pandas makes of whole numbers with gaps
-        exact = F.abs(raw) < 2 ** (53 if isinstance(kind, T.DoubleType) else 24)
-        typed = F.when(raw == F.floor(raw), raw.cast("long").cast("string")).otherwise(raw.cast("string"))
-        return Value(F.when(exact, typed), {f"a floating-point {name} that has lost digits": ~exact & ~F.isnan(raw)})
-    typed = _unless_nothing(_trimmed(raw, kind))
-    return Value(typed, {f"over {MAX_ID_CHARS:,} characters of {name}": _longer(typed, MAX_ID_CHARS)})
+def identifier(given: Mapped) -> Value:
+    raw = given.raw
+    if isinstance(given.kind, T.DoubleType | T.FloatType):  # what pandas makes of whole numbers with gaps
+        exact = F.abs(raw) < 2 ** (53 if isinstance(given.kind, T.DoubleType) else 24)
+        typed = F.when(raw == F.floor(raw), raw.cast("long").cast("string")).otherwise(given.text)
+        return Value(
+            F.when(exact, typed), {f"a floating-point {given.name} that has lost digits": ~exact & ~F.isnan(raw)}
+        )
+    return Value(given.token, {f"over {MAX_ID_CHARS:,} characters of {given.name}": _longer(given.typed, MAX_ID_CHARS)})
 
 
-def label(name: str, raw: Column, kind: T.DataType) -> Value:
-    return text(name, _trimmed(raw, kind), T.StringType())
+def text(given: Mapped) -> Value:
+    too_long = _longer(given.text, MAX_TEXT_CHARS)
+    typed = F.when((given.text != "") & ~too_long, given.text)
+    return Value(typed, {f"over {MAX_TEXT_CHARS:,} characters of {given.name}": too_long})
 
 
-def text(name: str, raw: Column, kind: T.DataType) -> Value:
-    typed = F.nullif(_string(raw, kind), F.lit(""))
-    too_long = _longer(typed, MAX_TEXT_CHARS)
-    return Value(F.when(~too_long, typed), {f"over {MAX_TEXT_CHARS:,} characters of {name}": too_long})
+def flag(given: Mapped) -> Value:
+    if isinstance(given.kind, T.BooleanType):
+        return Value(given.raw)
+    number = given.text.cast("double")
+    typed = F.when(given.text != "", F.coalesce(given.text.cast("boolean"), F.when(number.isin(0, 1), number == 1)))
+    return Value(typed, {f"a {given.name} value that is not 0/1, true/false or yes/no": _lost(given)})
 
 
-def flag(name: str, raw: Column, kind: T.DataType) -> Value:
-    if isinstance(kind, T.BooleanType):
-        return Value(raw)
-    given = _unless_nothing(_trimmed(raw, kind))
-    number = given.cast("double")
-    typed = F.coalesce(given.cast("boolean"), F.when(number.isin(0, 1), number == 1))
-    return Value(typed, {f"a {name} value that is not 0/1, true/false or yes/no": given.isNotNull() & typed.isNull()})
+def position(given: Mapped) -> Value:
+    whole = given.text.cast("int")
+    typed = F.when((whole >= 1) & (~given.text.contains(".") | (whole == given.text.cast("double"))), whole)
+    return Value(typed, {f"a {given.name} that is not a whole number from 1 up": _lost(given)})
 
 
-def position(name: str, raw: Column, kind: T.DataType) -> Value:
-    given = _unless_nothing(_trimmed(raw, kind))
-    typed = given.cast("int")
-    is_sound = (typed >= 1) & (typed == given.cast("double"))
-    fault = given.isNotNull() & ~F.coalesce(is_sound, F.lit(False))
-    return Value(typed, {f"a {name} that is not a whole number from 1 up": fault})
-
-
-def features(name: str, raw: Column, kind: T.DataType) -> Value:
+def features(given: Mapped) -> Value:
     """A list, or text: a JSON list, or else one feature."""
-    faults = {}
+    raw, kind, faults = given.raw, given.kind, {}
     if isinstance(kind, T.MapType):
-        items = F.transform(F.map_entries(raw), lambda entry: F.concat_ws("=", entry["key"], entry["value"]))
+        typed = _tidy(F.transform(F.map_entries(raw), lambda entry: F.concat_ws("=", entry["key"], entry["value"])))
     elif isinstance(kind, T.StructType):
-        items = F.array(*(F.concat(F.lit(f"{key}="), raw[key].cast("string")) for key in sorted(kind.names)))
+        typed = _tidy(F.array(*(F.concat(F.lit(f"{key}="), raw[key].cast("string")) for key in sorted(kind.names))))
     elif isinstance(kind, T.ArrayType):
-        items = raw.cast("array<string>")
+        typed = _tidy(raw.cast("array<string>"))
     else:
-        given = _trimmed(raw, kind)
-        items = F.when(given.startswith("["), F.from_json(given, "array<string>")).otherwise(F.array(given))
-        faults[f"{name} that are not a JSON list"] = items.isNull()
-    items = F.array_remove(F.array_except(items, F.array(F.lit(None).cast("string"))), "")
-    too_many = (F.size(items) > MAX_FEATURES) | _longer(F.array_join(items, ""), MAX_TEXT_CHARS)
-    faults[f"over {MAX_FEATURES:,} {name}, or over {MAX_TEXT_CHARS:,} characters of them"] = too_many
-    return Value(F.when(F.size(items) > 0, items), faults)
+        one, listed = F.trim(given.text), F.from_json(given.text, "array<string>")
+        typed = F.when(one.startswith("["), _tidy(listed)).when(one != "", F.array(one))
+        faults[f"{given.name} that are not a JSON list"] = given.typed.isNull() & one.startswith("[") & listed.isNull()
+    too_many = (F.size(given.typed) > MAX_FEATURES) | _longer(F.array_join(given.typed, ""), MAX_TEXT_CHARS)
+    return Value(
+        typed, faults | {f"over {MAX_FEATURES:,} {given.name}, or {MAX_TEXT_CHARS:,} characters of them": too_many}
+    )
 
 
-def embedding(name: str, raw: Column, kind: T.DataType) -> Value:
-    given = raw if isinstance(kind, T.ArrayType) else _unless_nothing(_trimmed(raw, kind))
-    typed = (given if isinstance(kind, T.ArrayType) else F.from_json(given, "array<string>")).cast("array<float>")
-    is_finite = F.forall(typed, lambda number: F.coalesce(F.abs(number) < 3e38, F.lit(False)))
+def embedding(given: Mapped) -> Value:
+    is_list = isinstance(given.kind, T.ArrayType)
+    numbers = (given.raw if is_list else F.from_json(given.token, "array<string>")).cast("array<float>")
+    is_finite = F.forall(given.typed, lambda number: F.coalesce(F.abs(number) < 3e38, F.lit(False)))
     faults = {
-        f"a {name} of over {MAX_EMBEDDING:,} numbers": F.size(typed) > MAX_EMBEDDING,
-        f"a {name} that is not a list of finite numbers": given.isNotNull() & ~F.coalesce(is_finite, F.lit(False)),
+        f"a {given.name} of over {MAX_EMBEDDING:,} numbers": F.size(given.typed) > MAX_EMBEDDING,
+        f"a {given.name} that is not a list of finite numbers": ~is_finite if is_list else ~is_finite | _lost(given),
     }
-    return Value(F.when(F.size(typed) > 0, typed), faults)
+    return Value(numbers, faults)
 
 
-def time(raw: Column, kind: T.DataType, pattern: str | None) -> Column:
+def time(mapped: Mapped, pattern: str | None) -> Column:
     """Text and local times without an offset are in the session's time zone, as it is when this is analysed."""
+    raw, kind = mapped.raw, mapped.kind
     if isinstance(kind, T.TimestampType | T.TimestampNTZType | T.DateType):
         return raw.cast("timestamp")
     if isinstance(kind, T.NumericType) and not pattern:
         return _since_epoch(raw)
-    given = _trimmed(raw, kind)
+    given = F.trim(mapped.text)
     if pattern:
         return F.try_to_timestamp(given, F.lit(pattern))
     # Spark's cast takes too much ("2027" is a time to it), and wants seconds before an offset.
@@ -133,20 +152,18 @@ def _since_epoch(number: Column) -> Column:
     )
 
 
-def _string(raw: Column, kind: T.DataType) -> Column:
-    if isinstance(kind, T.ArrayType | T.MapType | T.StructType):
-        raise WrongTypeError(f"it is {kind.simpleString()}, where one value is wanted")
-    if isinstance(kind, T.BinaryType):
-        return F.coalesce(F.try_validate_utf8(raw.cast("string")), F.lower(F.hex(raw)))
-    return raw.cast("string")
+def _lost(given: Mapped) -> Column:
+    return given.typed.isNull() & given.token.isNotNull()
 
 
-def _trimmed(raw: Column, kind: T.DataType) -> Column:
-    return F.btrim(_string(raw, kind), F.lit(" \t\u00a0")) if isinstance(kind, T.StringType) else _string(raw, kind)
+def _tidy(items: Column) -> Column:
+    """Without nulls, blanks and repeats; and null if that leaves nothing."""
+    kept = F.array_except(items, F.array(F.lit(None).cast("string"), F.lit("")))
+    return F.when(F.size(kept) > 0, kept)
 
 
-def _unless_nothing(given: Column) -> Column:
-    return F.when((F.octet_length(given) > 4) | ~F.lower(given).isin(NOTHING), given)
+def _unless_nothing(token: Column) -> Column:
+    return F.when((F.octet_length(token) > 4) | ~token.isin(NOTHING), token)
 
 
 def _longer(given: Column, chars: int) -> Column:
@@ -155,7 +172,7 @@ def _longer(given: Column, chars: int) -> Column:
 
 CONVERTERS = {
     **dict.fromkeys(["puid", "uniq_id", "event_id", "impression_id", "request_id", "item_id"], identifier),
-    **dict.fromkeys(["surface", "page", "device"], label),
+    **dict.fromkeys(["surface", "page", "device"], identifier),
     **dict.fromkeys(["query", "text"], text),
     **dict.fromkeys(["context_features", "item_features"], features),
     "clicked": flag,

@@ -1,0 +1,69 @@
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from deltalake import DeltaTable, QueryBuilder
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from project import crowd
+
+from longhist.jobs.warehouse import parquet, slots
+from longhist.jobs.warehouse.parquet import Folder, scan
+from longhist.jobs.warehouse.table import Table, columns
+
+SCHEMA = pa.schema({"slot": pa.int64(), "n": pa.int64()})
+
+
+@settings(max_examples=25)
+@given(st.integers(0, 2**32), st.integers(1, 5), st.sampled_from([1, 700, 10_000]), st.integers(1, 4))
+def test_scan_gives_every_row_in_range_once_and_never_splits_a_slot(tmp_path_factory, seed, files, chunk_rows, parts):
+    rng = np.random.default_rng(seed)
+    pool = rng.integers(0, slots.SLOTS, rng.choice([2, 300]))
+    runs = [np.sort(rng.choice(pool, rng.integers(1, 3000))) for _ in range(files)]
+    folder = Folder(str(tmp_path_factory.mktemp("scan")), "kind=x", SCHEMA)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(parquet, "ROW_GROUP_ROWS", 600)
+        written = [file for run in runs for file in folder.write([pa.table({"slot": run, "n": run})])]
+    ranges = [part for (part,) in slots.split(2 * parts)[::2]]
+    chunks = [np.asarray(rows["slot"]) for (rows,) in scan((written, SCHEMA), ranges=ranges, chunk_rows=chunk_rows)]
+    expected = sorted(
+        slot for run in runs for slot in run.tolist() if any(start <= slot < end for start, end in ranges)
+    )
+    assert [slot for chunk in chunks for slot in sorted(chunk.tolist())] == expected
+    assert sum(len(set(chunk.tolist())) for chunk in chunks) == len(set(expected))
+
+
+def test_processes_that_create_and_append_at_once_all_land(tmp_path):
+    code = f"""
+import pyarrow as pa
+from longhist.jobs.warehouse.table import Table, columns
+schema = pa.schema({{"slot": pa.int64(), "n": pa.int64()}})
+table = Table({str(tmp_path)!r}, "kind", columns(schema, partition_by="kind"))
+print(flush=True), input()
+for n in range(5):
+    table.commit(table.folder("x", schema).write([pa.table({{"slot": [n], "n": [n]}})]))
+"""
+    racers = [
+        subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(3)
+    ]
+    for racer in racers:
+        racer.stdout.readline()
+    for racer in racers:
+        racer.stdin.write(b"\n")
+        racer.stdin.flush()
+    assert [racer.communicate() and racer.returncode for racer in racers] == [0, 0, 0]
+    assert len(Table(str(tmp_path), "kind", columns(SCHEMA, partition_by="kind")).snapshot().files) == 15
+
+
+def test_tables_are_plain_delta_and_a_newer_format_is_refused_by_name(project):
+    project.log("1.csv", crowd(4))
+    project.load()
+    table = DeltaTable(project.folder / "warehouse/timelines")
+    counted = (
+        QueryBuilder().register("t", table).execute("select count(distinct \"user\") n from t where kind = 'event'")
+    )
+    assert pa.table(counted.read_all())["n"].to_pylist() == [4]
+    table.alter.set_table_properties({"longhist.formatVersion": "2"}, raise_if_not_exists=False)
+    assert "timelines has format 2" in project.fail("inspect", "puid:u1")
