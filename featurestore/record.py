@@ -19,6 +19,9 @@ FORMAT = 1
 MAGIC = b"LH"
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 HALF = np.dtype("<f2")
+with np.errstate(invalid="ignore"):
+    # Every fp16 value as fp32: looking one up takes half the time of numpy's conversion.
+    WIDENED = np.arange(2**16, dtype="<u2").view(HALF).astype(np.float32)
 FIELDS = np.dtype(
     [
         *[("magic", "S2"), ("format", "u1"), ("kind", "u1"), ("width", "<u4")],
@@ -58,7 +61,7 @@ def to_time(micros: int) -> datetime:
 
 
 def widen(halves: bytes) -> NDArray[np.float32]:
-    return np.frombuffer(halves, HALF).astype(np.float32)
+    return WIDENED.take(np.frombuffer(halves, "<u2"), mode="wrap")
 
 
 def fields_of(count: int, kind: Kind, **columns: ArrayLike) -> NDArray[np.void]:
