@@ -2,9 +2,8 @@ import shlex
 
 from airflow.sdk import DAG, Context
 
-from longhist.dags.rollout import promotion
 from longhist.dags.tasks.command import Command, Report, report_of
-from longhist.dags.tasks.graph import command, longhist_dag
+from longhist.dags.tasks.graph import command, longhist_dag, switch_version
 from longhist.jobs.config import Config
 
 
@@ -16,7 +15,7 @@ def retrain(config: Config) -> DAG:
         evaluate = command(config, "evaluate", lambda context: [f"--model={_trained(context)}"], kind=kind)
         command(config, "train") >> evaluate
         if config.airflow.auto_promote:
-            evaluate >> promotion(config, _trained)
+            evaluate >> switch_version(config, "promote", lambda context: [_trained(context)])
     return dag
 
 

@@ -2,12 +2,13 @@
 
 import inspect
 import pkgutil
+from collections.abc import Callable
 from typing import Any
 
-from airflow.sdk import DAG, BaseOperator, TriggerRule
+from airflow.sdk import DAG, BaseOperator, Context, TriggerRule
 from airflow.sdk.exceptions import AirflowTimetableInvalid
 
-from longhist.dags.tasks.command import Arguments, Command, Plan
+from longhist.dags.tasks.command import Arguments, Command, Plan, report_of
 from longhist.dags.tasks.placement import queueing
 from longhist.jobs.config import Config
 from longhist.jobs.config.section import nearest, parse_duration
@@ -41,15 +42,6 @@ def command(
     return kind(arguments=arguments, **_operator_args(config, name) | options)
 
 
-def encode_shards(config: Config, plan_arguments: Arguments, then: Command, **plan_options: Any) -> Command:
-    """plan >> a task for each shard with work >> `then`, which also runs when there is none. Returns `plan`."""
-    plan = command(config, "plan", plan_arguments, kind=Plan, **plan_options)
-    shards = Command.partial(**_operator_args(config, "encode")).expand(arguments=plan.output)
-    then.trigger_rule = TriggerRule.NONE_FAILED_MIN_ONE_SUCCESS
-    then.set_upstream([plan, shards])
-    return plan
-
-
 def refresh_after(config: Config, load: Command, *, merge: bool = True, plan_arguments: Arguments = ()) -> Command:
     """Refresh the vectors after `load` has read logs, and report on them. Returns `publish`.
 
@@ -58,12 +50,35 @@ def refresh_after(config: Config, load: Command, *, merge: bool = True, plan_arg
     publish = command(config, "publish")
     if merge:
         first = command(config, "merge", trigger_rule=TriggerRule.ALL_DONE)
-        first >> encode_shards(config, plan_arguments, publish)
+        first >> _encode_shards(config, plan_arguments, publish)
     else:
-        first = encode_shards(config, plan_arguments, publish, trigger_rule=TriggerRule.ALL_DONE)
+        first = _encode_shards(config, plan_arguments, publish, trigger_rule=TriggerRule.ALL_DONE)
     load >> first
     [load, publish] >> command(config, "status")
     return publish
+
+
+def switch_version(config: Config, name: str, arguments: Callable[[Context], list[str]], **options: Any) -> Command:
+    """check >> plan >> encode >> `name`, so that a refused version costs no GPU hours. Returns `check`."""
+
+    def for_everyone(context: Context) -> list[str]:
+        return ["--full", f"--model={report_of('check', context)['model_version']}"]
+
+    def as_planned(context: Context) -> list[str]:
+        return [*arguments(context), f"--cutoff={report_of('plan', context)['cutoff']}"]
+
+    check = command(config, name, lambda context: [*arguments(context), "--dry-run"], task_id="check")
+    check >> _encode_shards(config, for_everyone, command(config, name, as_planned, **options))
+    return check
+
+
+def _encode_shards(config: Config, plan_arguments: Arguments, then: Command, **plan_options: Any) -> Command:
+    """plan >> a task for each shard with work >> `then`, which also runs when there is none. Returns `plan`."""
+    plan = command(config, "plan", plan_arguments, kind=Plan, **plan_options)
+    shards = Command.partial(**_operator_args(config, "encode")).expand(arguments=plan.output)
+    then.trigger_rule = TriggerRule.NONE_FAILED_MIN_ONE_SUCCESS
+    then.set_upstream([plan, shards])
+    return plan
 
 
 def _operator_args(config: Config, name: str) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from longhist.jobs.config import Config
 from longhist.jobs.config.airflow import GpuPool, NodePool
 from longhist.jobs.errors import UsageError
 
-GPU_COMMANDS = ("encode", "evaluate", "train")
+# `promote` runs two models over the held-out days, to compare them.
+GPU_COMMANDS = ("encode", "evaluate", "promote", "train")
 URL_WITH_PASSWORD = re.compile(r"://[^\s/\"']*:[^\s\"']+@|[?&]\w*password=")
 SECRET_NAME = re.compile(r"(password|secret|token|(secret|access|account|api)[._]?key)$", re.IGNORECASE)
 
@@ -62,6 +63,5 @@ def check_pods(config: Config) -> None:
         if "://" not in location and not (cluster.volume and Path(location).is_relative_to(cluster.volume.path)):
             refuse(f"pods cannot reach {location}. Use a URI, or a path under airflow.kubernetes.volume.")
 
-    has_redis = cluster.secrets or "LONGHIST_REDIS_URL" in cluster.env or "url" in config.redis.model_fields_set
-    if node_pool(config, "refresh") and not has_redis:
+    if not (cluster.secrets or "LONGHIST_REDIS_URL" in cluster.env or "url" in config.redis.model_fields_set):
         refuse("pods do not know where Redis is. Name a secret with LONGHIST_REDIS_URL in airflow.kubernetes.secrets.")

@@ -59,7 +59,7 @@ class GpuPool(NodePool):
 
 
 class KubernetesConfig(Section):
-    """`gpu` takes encode shards, training and evaluation, and `cpu` what is left. The rest stays on the worker."""
+    """`gpu` takes the tasks that run a model in bulk, and `cpu` the others. With no pool, a task is a process."""
 
     gpu: GpuPool | None = None
     cpu: NodePool | None = None
