@@ -197,8 +197,9 @@ def _matches(file: str, pattern: str) -> bool:
 
 
 def _report(correction: Correction) -> BackfillReport:
-    named = {
-        state: sorted({old.file for old in correction.withdrawn if old.state == state})
-        for state in ("replaced", "retracted")
-    }
-    return BackfillReport(**asdict(correction.batch.report()), **named, reused_paths=correction.kept)
+    return BackfillReport(
+        **asdict(correction.batch.report()),
+        replaced=sorted({old.file for old in correction.withdrawn if old.state == "replaced"}),
+        retracted=sorted({old.file for old in correction.withdrawn if old.state == "retracted"}),
+        reused_paths=correction.kept,
+    )

@@ -109,6 +109,6 @@ def _in_redis(config: Config, warehouse: Warehouse, version: str, user: str) -> 
     except StoreError as error:
         return str(error)
     if not isinstance(record, Record):
-        return record and str(record)
+        return None if record is None else str(record)
     vector = None if record.vector is None else record.vector.tolist()
     return Held(record.cutoff, record.last_event_at, record.timelines_version, vector)

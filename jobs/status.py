@@ -198,8 +198,6 @@ def _judge(config: Config, report: StatusReport, now: datetime) -> None:
         if (model.days_since_full_refresh or 0) * DAY > limits.full_refresh_overdue_after:
             fail(f"Model {version} is overdue: no full refresh for {model.days_since_full_refresh} days.")
         if model.unknown_surfaces:
-            warn(
-                f"Model {version} was not trained with {', '.join(model.unknown_surfaces)}, and leaves those events out."
-            )
+            warn(f"Model {version} was not trained with {', '.join(model.unknown_surfaces)}: it leaves those out.")
     if timedelta(seconds=report.oldest_pending_click_seconds or 0) > limits.clicks_overdue_after:
         fail(f"Click refreshes are overdue: {report.pending_clicks:,} users wait. Is the click DAG running?")

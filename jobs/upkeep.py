@@ -157,8 +157,9 @@ def _changed_by(
     """The files that `change` would alter, found from a few narrow columns."""
 
     def is_altered(file: DataFile) -> bool:
-        batches = file.open().iter_batches(columns=["slot", "user", "delivery", *more])
-        return any(not change(rows).equals(rows) for rows in map(pa.table, batches))
+        with file.open() as source:
+            batches = source.iter_batches(columns=["slot", "user", "delivery", *more])
+            return any(not change(rows).equals(rows) for rows in map(pa.table, batches))
 
     verdicts = spark.map(is_altered, files, sum(file.size for file in files))
     return [file for file, altered in zip(files, verdicts, strict=True) if altered]

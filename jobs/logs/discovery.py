@@ -75,7 +75,7 @@ def _format_of(name: str) -> str | None:
 def _glob(pattern: str, warehouse: str) -> list[fs.FileInfo]:
     """A name that exists stands for itself, brackets and all. A folder stands for every file below it."""
     files, path = storage.locate(pattern)
-    root, parts = PurePosixPath(path), []
+    root, parts = PurePosixPath(path), list[str]()
     while root.name and (re.search(r"[*?]", str(root)) or not storage.exists(storage.child(pattern, str(root)))):
         root, parts = root.parent, [root.name, *parts]
 
@@ -132,5 +132,5 @@ def _delta_files(uri: str) -> list[fs.FileInfo]:
     if renames or "deletionVectors" in (table.protocol().reader_features or ()):
         raise UsageError(f"{uri} uses deletion vectors or column mapping, so its files alone would be misread.")
     files, root = storage.locate(uri)
-    paths = table.get_add_actions().column("path").to_pylist() if table.file_uris() else []
+    paths: list[str] = table.get_add_actions().column("path").to_pylist() if table.file_uris() else []
     return list(files.get_file_info([f"{root}/{unquote(path)}" for path in paths]))

@@ -32,7 +32,7 @@ ESSENTIAL = ("timestamp", "puid", "surface", "event_id", "clicked", "impression_
 def run(
     session: SparkSession, config: Config, arrivals: Sequence[Arrivals], landing: Landing
 ) -> tuple[list[DataFile], dict[int, Tally]]:
-    frames, causes = [], {}
+    frames, causes = [], dict[int, str]()
     for source in arrivals:
         for logs, rows in _frames(session, config, source):
             frames.append(rows)

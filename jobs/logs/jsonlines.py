@@ -77,7 +77,8 @@ def arrow_type(shape: Shape) -> pa.DataType:
 
 
 def _rank(shape: Shape) -> int:
-    return [None, "boolean", "text", list, dict, "map"].index(type(shape) if isinstance(shape, list | dict) else shape)
+    name = type(shape).__name__ if isinstance(shape, list | dict) else shape
+    return [None, "boolean", "text", "list", "dict", "map"].index(name)
 
 
 def _shape_of(value: object) -> Shape:

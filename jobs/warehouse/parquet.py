@@ -1,5 +1,6 @@
 """Parquet files that are sorted by slot: writing them, and reading many side by side in bounded memory."""
 
+import contextlib
 import heapq
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from longhist.jobs.errors import JobError
 from longhist.jobs.storage import locate
 from longhist.jobs.warehouse import slots
 
@@ -39,9 +41,20 @@ class DataFile:
     def label(self) -> str:
         return self.path.partition("/")[2].partition("-")[0]
 
-    def open(self) -> pq.ParquetFile:
+    @contextlib.contextmanager
+    def open(self) -> Iterator[pq.ParquetFile]:
         files, path = locate(self.uri)
-        return pq.ParquetFile(files.open_input_file(path), pre_buffer=False, page_checksum_verification=True)
+        try:
+            with files.open_input_file(path) as stream:
+                yield pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True)
+        except FileNotFoundError:
+            raise JobError(f"{self.uri} is gone. If upkeep removed it while this job ran, run the job again.") from None
+        except pa.ArrowInvalid as error:
+            raise JobError(f"{self.uri} is damaged ({error}). Restore it from a copy.") from None
+
+    def read(self, columns: Sequence[str]) -> pa.Table:
+        with self.open() as source:
+            return source.read(columns)
 
 
 @dataclass(frozen=True)
@@ -111,14 +124,14 @@ class FileWriter:
 
 def read_all(files: Iterable[DataFile], schema: pa.Schema) -> pa.Table:
     """For the small partitions: ledgers, erasures, rollouts."""
-    return pa.concat_tables([schema.empty_table(), *(file.open().read(schema.names) for file in files)])
+    return pa.concat_tables([schema.empty_table(), *(file.read(schema.names) for file in files)])
 
 
 def rewrite(file: DataFile, change: Callable[[pa.Table], pa.Table]) -> list[DataFile]:
     """A changed copy of `file`, beside it."""
-    source = file.open()
-    folder = Folder(file.table, file.path.partition("/")[0], source.schema_arrow, file.label)
-    return folder.write(change(source.read_row_group(group)) for group in range(source.num_row_groups))
+    with file.open() as source:
+        folder = Folder(file.table, file.path.partition("/")[0], source.schema_arrow, file.label)
+        return folder.write(change(source.read_row_group(group)) for group in range(source.num_row_groups))
 
 
 def scan(
@@ -159,16 +172,16 @@ def within(files: Sequence[DataFile], ranges: slots.Ranges) -> list[DataFile]:
 
 
 def _batches(file: DataFile, schema: pa.Schema, ranges: slots.Ranges, rows: int) -> Iterator[pa.RecordBatch]:
-    source = file.open()
-    # The slot is every file's first column.
-    spans = [source.metadata.row_group(group).column(0).statistics for group in range(source.num_row_groups)]
-    first, last = np.array([(span.min, span.max) for span in spans], np.int64).T
-    for group in np.flatnonzero(slots.overlap(ranges, first, last)).tolist():
-        for batch in source.iter_batches(rows, [group], schema.names):
-            slot = np.asarray(batch["slot"])
-            wanted = slots.overlap(ranges, slot, slot)
-            if wanted.any():
-                yield (batch if wanted.all() else batch.filter(wanted)).cast(schema)
+    with file.open() as source:
+        # The slot is every file's first column.
+        spans = [source.metadata.row_group(group).column(0).statistics for group in range(source.num_row_groups)]
+        first, last = np.array([(span.min, span.max) for span in spans], np.int64).T
+        for group in np.flatnonzero(slots.overlap(ranges, first, last)).tolist():
+            for batch in source.iter_batches(rows, [group], schema.names):
+                slot = np.asarray(batch["slot"])
+                wanted = slots.overlap(ranges, slot, slot)
+                if wanted.any():
+                    yield (batch if wanted.all() else batch.filter(wanted)).cast(schema)
 
 
 def _leaves(schema: pa.Schema) -> list[str]:
