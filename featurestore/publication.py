@@ -121,7 +121,7 @@ class VersionWriter:
             scripts = []
             for partition, span in spans:
                 marks = [keys.covered(version, partition), keys.progress(version, partition, self._name)]
-                arguments = (version, claim.expiry_ms, self._next_step(partition), *records[span])
+                arguments: Command = (version, claim.expiry_ms, self._next_step(partition), *records[span])
                 scripts.append(
                     claim.script("write", partition, marks + names[span], *arguments, even_when_full=even_when_full)
                 )
@@ -156,10 +156,10 @@ class Publication(VersionWriter):
         if missing := self._count_missing():
             if missing > self._refused:
                 claim.connection.run([("UNLINK", keys.covered(version, partition)) for partition in PARTITIONS])
-            cause = "their records were refused" if self._refused else "it evicted them, or was emptied"
+            lost = "it was emptied, or evicted them; check its maxmemory and maxmemory-policy"
             raise IncompletePublicationError(
-                f"Redis has no record for {missing:,} of the users published for model version {version}: {cause}. "
-                f"{AGAIN if self._refused else 'Check its maxmemory and maxmemory-policy. ' + AGAIN}"
+                f"Redis has no record for {missing:,} of the users published for model version {version}: "
+                f"{lost if missing > self._refused else 'their records were refused'}. {AGAIN}"
             )
         steps = claim.connection.fetch(self._progress)
         if steps != [b"%d" % step for step in self._steps]:

@@ -58,21 +58,20 @@ class Catalog:
 
     @classmethod
     def invent(cls, rng: np.random.Generator) -> Self:
-        first, ids, texts, features, topics, tiers = {}, [], [], [], [], []
+        first: dict[str, int] = {}
+        items: list[tuple[str | None, str, str | None, int, int]] = []
         for kind, count in ITEMS_PER_TOPIC.items():
-            first[kind] = len(texts)
+            first[kind], endings = len(items), ENDINGS[kind]
             for topic, nouns in enumerate(map(str.split, TOPICS.values())):
                 for tier, adjective, one, other, ending in rng.integers(0, 840, (count, 5)).tolist():
                     tier %= TIERS
                     words = dict.fromkeys([nouns[one % len(nouns)], nouns[other % len(nouns)]])
-                    endings = ENDINGS[kind]
-                    texts.append(" ".join([ADJECTIVES[tier][adjective % 3], *words, endings[ending % len(endings)]]))
-                    ids.append(None if kind == "query" else f"{kind}{len(ids) - first[kind]}")
-                    features.append(f"price={tier + 1}" if kind == "ad" else None)
-                    topics.append(topic)
-                    tiers.append(tier)
-        columns = (pa.array(column, pa.string()) for column in (ids, [text.strip() for text in texts], features))
-        return cls(first, *columns, np.array(topics), np.array(tiers), rng.normal(0, 0.35, len(texts)))
+                    text = " ".join([ADJECTIVES[tier][adjective % 3], *words, endings[ending % len(endings)]]).strip()
+                    item_id = None if kind == "query" else f"{kind}{len(items) - first[kind]}"
+                    items.append((item_id, text, f"price={tier + 1}" if kind == "ad" else None, topic, tier))
+        ids, texts, features, topics, tiers = zip(*items, strict=True)
+        appeal = rng.normal(0, 0.35, len(items))
+        return cls(first, pa.array(ids), pa.array(texts), pa.array(features), np.array(topics), np.array(tiers), appeal)
 
     def draw(
         self, rng: np.random.Generator, kind: str, topic: NDArray[np.int64], tier: NDArray[np.int64] | None = None

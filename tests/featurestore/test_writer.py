@@ -1,7 +1,9 @@
 import hashlib
+import re
 import struct
 import time
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -184,6 +186,18 @@ def test_client_written_from_the_documentation_reads_the_record(writer, raw):
     assert struct.unpack("<2sBBIqqqQ", record[:40]) == (b"LH", 1, 0, WIDTH, CUTOFF, 12, CUTOFF - DAY, 2**63 + 5)
     assert record[40:48] == hashlib.sha1(record[:40]).digest()[:4] + hashlib.sha1(record[48:]).digest()[:4]
     assert list(struct.unpack(f"<{WIDTH}e", record[48:])) == vector_of("puid:ñ{}*").tolist()
+
+
+def test_documented_example_is_what_this_release_writes_and_reads(redis_url, store, raw):
+    page = (Path(__file__).parents[2] / "docs/redis.md").read_text()
+    key, record = re.search(r"^(longhist:\{..\}:v1:\w+)\n([\w ]+)$", page, re.MULTILINE).groups()
+    new_year = 1_767_225_600_000_000
+    with serving(redis_url, width=2).begin("v1") as out:
+        header = {"cutoff": new_year, "last_event_at": new_year - DAY, "timelines_version": 5, "fingerprint": 7}
+        out.write(ONLY_ANN, np.array([[1, -2.5]]), **header)
+        out.complete()
+    assert raw.get(key) == bytes.fromhex(record)
+    assert (store.get(ANN).vector.tolist(), store.get(ANN).cutoff) == ([1, -2.5], datetime(2026, 1, 1, tzinfo=UTC))
 
 
 def test_keys_of_another_warehouse_are_refused(writer, redis_url, raw):
