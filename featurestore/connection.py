@@ -2,66 +2,26 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-import redis
-import redis.asyncio
-from redis import exceptions
-from redis.backoff import NoBackoff
-
 from longhist.featurestore.address import Address
-from longhist.featurestore.errors import RedisUnavailableError
 
 Command = tuple[str | bytes | int, ...]
-
-FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
-# What a failover or a moving slot looks like while it lasts.
-PASSING = (
-    *(exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError, exceptions.ClusterError),
-    *(exceptions.TryAgainError, exceptions.AskError, exceptions.RedisClusterException),
-)
-DIAGNOSES: dict[type[Exception] | tuple[type[Exception], ...], str] = {
-    exceptions.AuthenticationError: "refuses the user or the password in the URL",
-    exceptions.NoPermissionError: "does not let this user do that; docs/redis.md lists the permissions needed",
-    exceptions.OutOfMemoryError: "is at its maxmemory; give it more, or retire a model version",
-    exceptions.ReadOnlyError: "is a read-only replica; name the primary, or use redis+sentinel://",
-    (exceptions.MovedError, exceptions.ClusterCrossSlotError): "is a node of a cluster; use redis+cluster://",
-    exceptions.TimeoutError: "did not answer in time",
-    (exceptions.ConnectionError, exceptions.RedisClusterException, OSError): "cannot be reached",
-}
 
 
 class Endpoint:
     """What the blocking and the asyncio connection share. Neither connects until it is used."""
 
     def __init__(self, url: str, timeout: float) -> None:
+        # redis-py takes 0.2 s to import, which DAG files and jobs that only name users by digest need not pay.
+        from longhist.featurestore import clients
+
         self.address = Address.parse(url)
         self.clustered = self.address.topology == "cluster"
-        self._timeout = timeout
-
-    def failure(self, error: Exception) -> RedisUnavailableError:
-        diagnosis = next((text for kind, text in DIAGNOSES.items() if isinstance(error, kind)), "failed")
-        detail = self.address.without_secrets(str(error)).rstrip(".")
-        return RedisUnavailableError(f"Redis at {self.address.shown} {diagnosis} ({detail}).")
-
-    def _connect(self, library: Any) -> Any:
-        """A client from `redis` or `redis.asyncio`, whose classes take the same arguments."""
-        hosts = self.address.hosts
-        options = {"socket_timeout": self._timeout, "socket_connect_timeout": self._timeout, "max_connections": 10_000}
-        options |= {"protocol": 2} | self.address.options
-        sentinel_login = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
-        # A pooled connection may have been closed while idle, so that is tried again. A timeout is not.
-        retry = library.retry.Retry(NoBackoff(), 1, (exceptions.ConnectionError,))
-        if self.clustered:
-            nodes = [library.cluster.ClusterNode(*host) for host in hosts]
-            return library.RedisCluster(startup_nodes=nodes, retry=retry, require_full_coverage=False, **options)
-        if self.address.topology == "sentinel":
-            shared = {name: value for name, value in options.items() if name.startswith(("socket", "ssl", "protocol"))}
-            sentinels = library.Sentinel(hosts, sentinel_kwargs=shared | sentinel_login)
-            return sentinels.master_for(self.address.service, retry=retry, **options)
-        where = {"host": hosts[0][0], "port": hosts[0][1]} if hosts else {}
-        return library.Redis(retry=retry, **where, **options)
+        self._connect = partial(clients.connect, self.address, timeout)
+        self._explain = partial(clients.explain, self.address)
+        self._failures, self._passing = clients.FAILURES, clients.PASSING
 
     @staticmethod
     def _queue(client: Any, commands: Sequence[Command]) -> Any:
@@ -73,7 +33,7 @@ class Endpoint:
     def _answers(self, replies: list[Any]) -> list[Any]:
         for reply in replies:
             if isinstance(reply, Exception):
-                raise self.failure(reply) from None
+                raise self._explain(reply) from None
         return replies
 
 
@@ -87,13 +47,13 @@ class Connection(Endpoint):
 
     @cached_property
     def _client(self) -> Any:
-        return self._connect(redis)
+        return self._connect(for_asyncio=False)
 
     def call(self, *command: str | bytes | int, **options: object) -> Any:
         try:
             return self._client.execute_command(*command, **options)
-        except FAILURES as error:
-            raise self.failure(error) from None
+        except self._failures as error:
+            raise self._explain(error) from None
 
     def fetch(self, keys: Sequence[str]) -> list[bytes | None]:
         """The values of some keys, in one round trip."""
@@ -107,7 +67,7 @@ class Connection(Endpoint):
         """The replies to some commands, in one round trip. With patience, each must be safe to repeat."""
         replies = self._attempt(commands)
         deadline = time.monotonic() + self._patience
-        while waiting := [index for index, reply in enumerate(replies) if isinstance(reply, PASSING)]:
+        while waiting := [index for index, reply in enumerate(replies) if isinstance(reply, self._passing)]:
             if not self._has_answered or time.monotonic() >= deadline:
                 break
             time.sleep(0.2)
@@ -130,8 +90,8 @@ class Connection(Endpoint):
     def scan(self, pattern: str) -> Iterator[bytes]:
         try:
             yield from self._client.scan_iter(pattern, count=2000)
-        except FAILURES as error:
-            raise self.failure(error) from None
+        except self._failures as error:
+            raise self._explain(error) from None
 
     def close(self) -> None:
         """Drop the connections. The next command finds the primaries anew."""
@@ -141,20 +101,20 @@ class Connection(Endpoint):
     def _attempt(self, commands: Sequence[Command]) -> list[Any]:
         try:
             return list(self._queue(self._client, commands).execute(raise_on_error=False))
-        except FAILURES as error:
+        except self._failures as error:
             return [error] * len(commands)
 
 
 class AsyncConnection(Endpoint):
     @cached_property
     def _client(self) -> Any:
-        return self._connect(redis.asyncio)
+        return self._connect(for_asyncio=True)
 
     async def call(self, *command: str | bytes | int) -> Any:
         try:
             return await self._client.execute_command(*command)
-        except FAILURES as error:
-            raise self.failure(error) from None
+        except self._failures as error:
+            raise self._explain(error) from None
 
     async def fetch(self, keys: Sequence[str]) -> list[bytes | None]:
         if not self.clustered:
@@ -163,8 +123,8 @@ class AsyncConnection(Endpoint):
         try:
             pipeline = self._queue(self._client, [("GET", key) for key in keys])
             return self._answers(await pipeline.execute(raise_on_error=False))
-        except FAILURES as error:
-            raise self.failure(error) from None
+        except self._failures as error:
+            raise self._explain(error) from None
 
     async def close(self) -> None:
         if client := vars(self).pop("_client", None):

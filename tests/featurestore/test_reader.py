@@ -157,5 +157,5 @@ def test_asyncio_twin_gives_the_same_answers(writer, redis_url):
 
 
 def test_importing_the_client_brings_in_nothing_heavy():
-    check = "import sys, longhist.featurestore; print({'torch', 'pyarrow', 'pydantic', 'pandas'} & set(sys.modules))"
+    check = "import sys, longhist.featurestore; print({'torch', 'pyarrow', 'pydantic', 'redis'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "set()"
