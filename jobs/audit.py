@@ -15,10 +15,9 @@ from longhist.jobs.triage import fingerprints, histories_at
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.parquet import scan
 from longhist.jobs.warehouse.vectors import HEADER_SCHEMA, current
+from longhist.model.agreement import MIN_COSINE, cosines
 from longhist.model.history import to_micros
 from longhist.model.inference import BatchEncoder
-
-MIN_COSINE = 0.999
 
 
 @dataclass
@@ -85,7 +84,7 @@ def _audit_version(
         encoder = BatchEncoder.load(warehouse.models.folder(version), device=device, plain=True)
         fresh = encoder.encode(histories.take(comparable))
         served = np.array([records[user].vector for user in comparable])
-        cosines = (fresh * served).sum(1) / np.linalg.norm(fresh, axis=1) / np.linalg.norm(served, axis=1)
-        report.matched += int((cosines >= MIN_COSINE).sum())
-        report.mismatched += int((~(cosines >= MIN_COSINE)).sum())
-        report.lowest_cosine = min(float(np.nan_to_num(cosines).min()), report.lowest_cosine or 1.0)
+        likeness = cosines(fresh, served)
+        report.matched += int((likeness >= MIN_COSINE).sum())
+        report.mismatched += int((~(likeness >= MIN_COSINE)).sum())
+        report.lowest_cosine = min(float(np.nan_to_num(likeness).min()), report.lowest_cosine or 1.0)

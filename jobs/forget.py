@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
 from longhist.featurestore import StoreError
 from longhist.jobs import storage
@@ -50,7 +49,7 @@ def is_user(text: str) -> bool:
 
 
 def read_users(file: str) -> list[str]:
-    content = storage.read_bytes(file if "://" in file else str(Path(file).absolute()))
+    content = storage.read_bytes(storage.absolute(file))
     try:
         lines = content.decode("utf-8-sig").replace("\r", "\n").split("\n")
     except UnicodeDecodeError:

@@ -1,8 +1,12 @@
 """One way to reach files, on a volume or in object storage, from the driver and from executors."""
 
+import contextlib
 import functools
 import os
+from collections.abc import Iterator
+from pathlib import Path
 
+import pyarrow as pa
 from pyarrow import fs
 
 from longhist.jobs.errors import UsageError
@@ -12,6 +16,11 @@ def locate(uri: str) -> tuple[fs.FileSystem, str]:
     """The file system that holds `uri`, and the path within it."""
     scheme, _, path = uri.rpartition("://")
     return _file_system(scheme or "file"), path
+
+
+def absolute(given: str) -> str:
+    """A path or URI from the command line."""
+    return given if "://" in given else str(Path(given).absolute())
 
 
 def child(uri: str, path: str) -> str:
@@ -36,13 +45,22 @@ def read_bytes(uri: str) -> bytes:
 
 
 def write_bytes(uri: str, content: bytes) -> None:
-    """Readers see all of it or nothing."""
+    with replacing(uri) as stream:
+        stream.write(content)
+
+
+@contextlib.contextmanager
+def replacing(uri: str) -> Iterator[pa.NativeFile]:
+    """Readers see all that is written to it, or nothing."""
     files, path = locate(uri)
     partial = f"{path}.{os.urandom(4).hex()}.tmp"
-    files.create_dir(path.rpartition("/")[0])
-    with files.open_output_stream(partial, compression=None) as stream:
-        stream.write(content)
-    files.move(partial, path)
+    files.create_dir(path.rpartition("/")[0] or "/")
+    try:
+        with files.open_output_stream(partial, compression=None) as stream:
+            yield stream
+        files.move(partial, path)
+    finally:
+        delete(child(uri, partial))
 
 
 def delete(uri: str) -> None:

@@ -1,7 +1,9 @@
 """The `[model]` table. `train` reads it; after that a version's manifest rules."""
 
 from datetime import timedelta
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from longhist.jobs.config.section import Duration, Section
 
@@ -10,3 +12,20 @@ class ModelConfig(Section):
     size: Literal["paper", "small", "tiny"] = "paper"
     lag: Duration = timedelta(days=2)
     target_surface: str | None = None
+    seed: NonNegativeInt = 0
+
+    # These follow from the size, unless they are set.
+    id_rows: PositiveInt | None = None
+    feature_rows: PositiveInt | None = None
+    word_rows: PositiveInt | None = None
+    learning_rate: PositiveFloat | None = None
+    batch_tokens: PositiveInt | None = None
+    pretrain_epochs: NonNegativeInt | None = None
+    finetune_epochs: PositiveInt | None = None
+
+    # The paper's ablations.
+    architecture: Literal["split", "ceiling", "runtime_only", "no_aware"] = "split"
+    recent_tokens: Annotated[int, Field(ge=10, le=4096)] = 100
+    organic_events: bool = True
+    position_debiasing: bool = True
+    finetune_all_surfaces: bool = False

@@ -6,6 +6,7 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
+import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema
@@ -13,6 +14,7 @@ from pyspark.sql.pandas.types import from_arrow_schema
 from longhist.jobs.config import Config
 from longhist.jobs.config.section import nearest
 from longhist.jobs.config.sources import Source
+from longhist.jobs.errors import JobError
 from longhist.jobs.logs import mapping, reader
 from longhist.jobs.logs.landing import FACTS, ORDER, Landing, Tally, results
 from longhist.jobs.logs.layout import words
@@ -56,6 +58,16 @@ def run(
     for delivery, cause in causes.items():
         tallies[delivery].cause = cause
     return files, tallies
+
+
+def catalog_table(session: SparkSession, source: Source, table: str, catalog: Sequence[Log]) -> pa.Table:
+    try:
+        items = _items(session, source, table, catalog)
+    except mapping.MappingError as error:
+        raise JobError(f"{table}: {error}") from None
+    assert items is not None
+    sound = items.where(F.col("item_id").isNotNull() & F.col("item")[mapping.FAULT].isNull())
+    return sound.select("item_id", "item.*").drop(mapping.FAULT).toArrow()
 
 
 def _frames(session: SparkSession, config: Config, arrivals: Arrivals) -> Iterator[tuple[list[Log], DataFrame]]:

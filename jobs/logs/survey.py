@@ -35,7 +35,7 @@ def survey(spark: Spark, config: Config, ledger: Ledger, name: str, files: Seque
     tasks = [(file, source, wanted, [old.size for old in ledger.of_file(name, file.name)]) for file in files]
     work = sum(file.size * (JSON_COST if file.format == "jsonl" else 1) for file in files)
     logs = spark.map(lambda task: reader.survey(*task), tasks, work)
-    catalog, cause = _survey_catalog(spark, config, source.catalog) if source.catalog else ([], None)
+    catalog, cause = survey_catalog(spark, config, source.catalog) if source.catalog else ([], None)
 
     mapping = mapping_of(source)
     context = [mapping, sorted(config.surfaces), [log.content for log in catalog]]
@@ -51,7 +51,7 @@ def survey(spark: Spark, config: Config, ledger: Ledger, name: str, files: Seque
     return Arrivals(name, mapping, identified, catalog, shape)
 
 
-def _survey_catalog(spark: Spark, config: Config, catalog: Catalog) -> tuple[list[Log], str | None]:
+def survey_catalog(spark: Spark, config: Config, catalog: Catalog) -> tuple[list[Log], str | None]:
     """Its files, and why logs cannot be joined to them, if so."""
     wanted = words(catalog.columns.values()) | set(ITEM_COLUMNS).difference(catalog.columns)
     files = find_files(catalog, config)

@@ -1,0 +1,18 @@
+"""When two sets of vectors count as the same."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+MIN_COSINE = 0.999
+MIN_CENTRED_COSINE = 0.99
+
+
+def cosines(one: NDArray[np.floating], other: NDArray[np.floating]) -> NDArray[np.floating]:
+    return np.asarray((one * other).sum(1) / np.linalg.norm(one, axis=1) / np.linalg.norm(other, axis=1))
+
+
+def agrees(fast: NDArray[np.floating], plain: NDArray[np.floating]) -> bool:
+    """Users' vectors share a large common part, so what sets each apart is compared as well."""
+    mean = plain.mean(0)
+    is_centred_close = len(plain) < 2 or (cosines(fast - mean, plain - mean) >= MIN_CENTRED_COSINE).all()
+    return bool((cosines(fast, plain) >= MIN_COSINE).all() and is_centred_close)

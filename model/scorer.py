@@ -1,0 +1,145 @@
+"""The ranker's half of the model: a cached vector, recent events and a request in; click probabilities out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Protocol, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from longhist.model import weights
+from longhist.model.history import Timelines, micros_of
+from longhist.model.network import Model
+from longhist.model.precision import find_device, precisions_for, tune
+from longhist.model.prediction import outputs
+from longhist.model.requests import Catalog, Event, click_time, event_table
+from longhist.model.tokenizer import Floats, tokenize
+from longhist.model.views import Views
+
+
+class Found(Protocol):
+    """What `VectorStore.get` returns."""
+
+    @property
+    def vector(self) -> Floats: ...
+    @property
+    def model_version(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Candidates' vectors, computed ahead. Index it with a list or a slice to pick some."""
+
+    vectors: Tensor
+    model_version: str
+
+    def __len__(self) -> int:
+        return len(self.vectors)
+
+    def __getitem__(self, some: slice | Sequence[int]) -> "Candidates":
+        return Candidates(self.vectors[some if isinstance(some, slice) else list(some)], self.model_version)
+
+
+Request = tuple[Found | None, Sequence[Event], Event, Sequence[Event] | Candidates]
+
+
+class Scorer:
+    """It keeps no state between calls, so threads may share one."""
+
+    def __init__(self, model: Model, catalog: Catalog) -> None:
+        self._model, self._manifest, self._catalog = model, model.manifest, catalog
+        self.model_version = model.manifest.model_version
+        self.max_recent_events = model.manifest.max_recent_events
+
+    @classmethod
+    def load(cls, folder: str | Path, *, device: str = "cpu", plain: bool = False) -> Self:
+        """`folder` is what `longhist export` wrote. `plain` gives the fp32 model as written."""
+        model = weights.load(Path(folder), find_device(device), weights.FOR_SCORING)
+        if model.runtime is not None and not plain:
+            tune(model.runtime, precisions_for(model.manifest, model.runtime.device)[0])
+        return cls(model, Catalog(Path(folder)))
+
+    def score(
+        self,
+        found: Found | None,
+        recent_events: Sequence[Event],
+        context: Event,
+        candidates: Sequence[Event] | Candidates,
+    ) -> Floats:
+        """For each candidate, the chance of a click if it is shown on top."""
+        return self.score_many([(found, recent_events, context, candidates)])[0]
+
+    @torch.inference_mode()
+    def score_many(self, requests: Sequence[Request]) -> list[Floats]:
+        """Several requests in one pass. Each is the arguments of `score`."""
+        if not requests:
+            return []
+        model, offline_VD, runtime_VD = self._model, None, None
+        if self._manifest.variant.has_offline:
+            offline_VD = torch.stack([self._offline(found) for found, *_ in requests])
+        if model.runtime is not None:
+            timelines = self._timelines(requests)
+            views = Views.of_requests(timelines, self._manifest, timelines.offsets[1:] - 1)
+            runtime_VD = outputs(model, model.runtime, timelines, views)
+        scores = []
+        for user_W, (_, _, context, given) in zip(model.towers.of_users(offline_VD, runtime_VD), requests, strict=True):
+            candidates = given if isinstance(given, Candidates) else self.embed(given, context.get("surface"))
+            self._require_own(candidates.model_version, "These candidates were embedded by")
+            scores.append((candidates.vectors @ user_W).sigmoid().cpu().numpy())
+        return scores
+
+    @torch.inference_mode()
+    def embed(self, candidates: Sequence[Event], surface: str | None = None) -> Candidates:
+        """They depend on no user, so embed each ad once for each model version, and pass them to `score`."""
+        surfaces = [self._ads_surface(surface)] * len(candidates)
+        rows = event_table(candidates, surface=surfaces, timestamp=[0] * len(candidates))
+        return Candidates(
+            self._model.banners_on_top(tokenize(self._catalog.fill(rows), self._manifest)), self.model_version
+        )
+
+    def _offline(self, found: Found | None) -> Tensor:
+        stand_in = self._model.towers.stand_in
+        if found is None:
+            return stand_in
+        self._require_own(found.model_version, "This vector belongs to")
+        if found.vector.shape != stand_in.shape or not np.isfinite(found.vector).all():
+            raise ValueError(f"A vector of model {self.model_version} is {len(stand_in)} finite numbers.")
+        return torch.tensor(found.vector, dtype=torch.float32, device=stand_in.device)
+
+    def _timelines(self, requests: Sequence[Request]) -> Timelines:
+        """Each request's earlier events, and then its context as one more."""
+        now, events, numbers, last_rows = datetime.now(UTC), list[Event](), list[int](), []
+        for number, (_, recent, context, _) in enumerate(requests):
+            request = {
+                "timestamp": context.get("timestamp") or now,
+                "surface": self._ads_surface(context.get("surface")),
+            }
+            events += [*recent, {**context, **request}]
+            numbers += [number] * (len(events) - len(numbers))
+            last_rows.append(len(events) - 1)
+        table = event_table(events, user=numbers, clicked_at=list(map(click_time, events)))
+        for name in ("timestamp", "surface"):
+            if table[name].null_count:
+                raise ValueError(f"Every recent event needs a {name}.")
+        times = micros_of(table["timestamp"])
+        wanted = times < times[last_rows][numbers]
+        wanted &= np.asarray(pc.is_in(table["surface"], pa.array(list(self._manifest.surfaces))))
+        wanted[last_rows] = True
+        return Timelines.from_events(self._catalog.fill(table.filter(wanted)))
+
+    def _ads_surface(self, surface: str | None) -> str:
+        surface = surface or self._manifest.target_surface
+        if surface is None or self._manifest.surfaces.get(surface) != "ads":
+            raise ValueError(
+                f"Model {self.model_version} scores ads on {self._manifest.target_surface}, not {surface}."
+            )
+        return surface
+
+    def _require_own(self, version: str, subject: str) -> None:
+        if version != self.model_version:
+            raise ValueError(f"{subject} model {version}, but this scorer is model {self.model_version}.")

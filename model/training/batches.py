@@ -1,0 +1,53 @@
+"""Users packed into batches by tokens."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longhist.model.history import NEVER, Timelines
+from longhist.model.tokenizer import spans
+from longhist.model.version import Manifest
+from longhist.model.views import pack
+
+Corpus = Callable[[np.random.Generator], Iterable[Timelines]]
+"""This process's share of the users, in chunks, in an order that the generator decides."""
+
+MAX_PIECES = 16  # of one user, so that a bot cannot take over an epoch
+
+
+@dataclass(frozen=True)
+class Batch:
+    timelines: Timelines
+    fresh: NDArray[np.bool_]
+    """The events to learn from. The others are there as history, and another batch learns from them."""
+    tokens: int
+
+
+def batches(corpus: Corpus, manifest: Manifest, until: int, budget: int, rng: np.random.Generator) -> Iterator[Batch]:
+    for chunk in corpus(rng):
+        chunk = chunk.keep(chunk.times < until).newest(manifest.surfaces, (MAX_PIECES + 1) * manifest.max_tokens // 2)
+        before = np.r_[0, np.cumsum(chunk.tokens(manifest.surfaces))]
+        # A history that is too long goes in pieces that overlap by half: each event still has half a window behind it.
+        half = manifest.max_tokens // 2 - 1
+        first, last = before[chunk.offsets[:-1]], before[chunk.offsets[1:]]
+        counts = np.where(last > first, np.maximum(1, -((first - last) // half) - 1), 0)
+        user, piece = spans(np.zeros_like(counts), counts)
+        order = rng.permutation(len(user))
+        user, piece = user[order], piece[order]
+        start, fresh_from, stop = (
+            np.searchsorted(before, np.minimum(first[user] + halves * half, last[user]))
+            for halves in (piece, piece + (piece > 0), piece + 2)
+        )
+        for begin, end in pairwise(pack(before[stop] - before[start], budget)):
+            owner, rows = spans(start[begin:end], stop[begin:end])
+            offsets = np.searchsorted(owner, np.arange(end - begin + 1))
+            timelines = Timelines(chunk.users.take(user[begin:end]), chunk.events.take(rows), offsets)
+            tokens = int((before[stop] - before[fresh_from])[begin:end].sum())
+            yield Batch(timelines, rows >= fresh_from[begin:end][owner], tokens)
+
+
+def labels_of(timelines: Timelines) -> NDArray[np.float32]:
+    return (timelines.click_times != NEVER).astype(np.float32)

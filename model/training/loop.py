@@ -1,0 +1,124 @@
+"""Pre-training and then fine-tuning, in one process or in several under torchrun."""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from longhist.model.history import to_micros
+from longhist.model.network import Embeddings, Encoder, Model
+from longhist.model.precision import training_dtype, use_tuned_attention
+from longhist.model.training.batches import Batch, Corpus, batches
+from longhist.model.training.checkpoint import Checkpoint, Progress
+from longhist.model.training.objectives import Backbone, Finetuning, Losses, Pretraining, fields_of
+from longhist.model.training.recipe import Recipe
+from longhist.model.version import Manifest, ModelError
+
+PRETRAINING, FINETUNING = "pre-training", "fine-tuning"
+
+
+@dataclass(frozen=True)
+class Training:
+    manifest: Manifest
+    recipe: Recipe
+    corpus: Corpus
+    tokens: int
+    """In one epoch, over all processes."""
+    device: torch.device
+    checkpoint: Checkpoint
+    on_step: Callable[[Progress, dict[str, float]], object] = lambda *_: None
+
+    def run(self, pretrained: Backbone | None = None) -> tuple[Model, Backbone, dict[str, float]]:
+        """The model, the pre-training that it started from, and its last losses."""
+        torch.manual_seed(self.recipe.seed)
+        backbone, resumed = (pretrained or Backbone(self.manifest)).to(self.device), self.checkpoint.progress()
+        if pretrained is None and not (resumed and resumed.stage == FINETUNING):
+            objective = Pretraining(backbone, self.manifest).to(self.device)
+            self._stage(objective, objective, resumed or Progress(PRETRAINING), self.recipe.pretrain_epochs)
+
+        torch.manual_seed(self.recipe.seed + 1)
+        model = Model(self.manifest).to(self.device)
+        backbone.start(model)
+        progress = resumed if resumed and resumed.stage == FINETUNING else Progress(FINETUNING)
+        saved = nn.ModuleList([model, backbone.cpu()])
+        self._stage(Finetuning(model), saved, progress, self.recipe.finetune_epochs)
+        return model.requires_grad_(False), backbone, progress.losses
+
+    def _stage(self, objective: nn.Module, saved: nn.Module, progress: Progress, epochs: int) -> None:
+        stepper = Stepper(objective, self.manifest, self.recipe, self.device)
+        if progress.tokens:
+            self.checkpoint.restore(saved, stepper.optimizer)
+        assert self.manifest.trained_until is not None
+        until, rank = to_micros(self.manifest.trained_until), dist.get_rank() if dist.is_initialized() else 0
+        while progress.epoch < epochs:
+            seed = [self.recipe.seed, rank, progress.stage == FINETUNING, progress.epoch]
+            epoch = batches(self.corpus, self.manifest, until, self.recipe.batch_tokens, np.random.default_rng(seed))
+            # A process whose share has run out goes on stepping, with no gradient of its own, until all have.
+            for batch in itertools.chain(itertools.islice(epoch, progress.step, None), itertools.repeat(None)):
+                rate = self.recipe.rate_at(progress.tokens / (epochs * self.tokens))
+                tokens, losses = stepper.step(batch, rate, np.random.default_rng([*seed, progress.step]))
+                if not tokens:
+                    break
+                progress.step, progress.tokens = progress.step + 1, progress.tokens + tokens
+                for name, loss in losses.items():
+                    progress.losses[name] = 0.98 * progress.losses.get(name, loss) + 0.02 * loss
+                self.on_step(progress, losses)
+                if rank == 0:
+                    self.checkpoint.save_if_due(saved, stepper.optimizer, progress)
+            progress.epoch, progress.step = progress.epoch + 1, 0
+        objective.zero_grad()
+
+
+class Stepper:
+    def __init__(self, objective: nn.Module, manifest: Manifest, recipe: Recipe, device: torch.device) -> None:
+        self._objective, self._manifest, self._recipe, self._device = objective, manifest, recipe, device
+        self._dtype = training_dtype(manifest, device)
+        tables: list[nn.Parameter] = []
+        for module in objective.modules():
+            if isinstance(module, Encoder):
+                use_tuned_attention(module, self._dtype)
+            elif isinstance(module, Embeddings):
+                tables += [module.ids, module.terms]
+        others = [
+            weight for weight in objective.parameters() if weight.numel() and all(weight is not t for t in tables)
+        ]
+        self._weights = tables + others
+        groups = [{"params": tables, "scale": recipe.table_learning_rate}, {"params": others, "scale": 1.0}]
+        self.optimizer = torch.optim.Adam(groups, fused=True)
+        for weight in self._weights:
+            weight.grad = torch.zeros_like(weight)
+
+    def step(self, batch: Batch | None, rate: float, rng: np.random.Generator) -> tuple[int, dict[str, float]]:
+        """The tokens that all processes learned from, which is 0 at the end of an epoch, and this one's losses."""
+        self.optimizer.zero_grad(set_to_none=False)
+        losses: Losses = {}
+        if batch is not None:
+            with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
+                losses = self._objective(batch, fields_of(batch, self._manifest, self._recipe.id_dropout, rng))
+        if losses:
+            torch.stack(list(losses.values())).sum().backward()
+        values = {name: loss.item() for name, loss in losses.items()}
+        totals = [batch.tokens if batch else 0, bool(losses), sum(values.values())]
+        tokens, learners, loss = self._share(totals) if dist.is_initialized() else totals
+        if learners:
+            norm = nn.utils.clip_grad_norm_(self._weights, 1.0 * learners)
+            if not math.isfinite(loss + norm.item()):
+                raise ModelError("The loss is no longer finite, so no version was saved. Lower model.learning_rate.")
+            for group in self.optimizer.param_groups:
+                group["lr"] = rate * group["scale"]
+            self.optimizer.step()
+        return int(tokens), values
+
+    def _share(self, totals: list[float]) -> list[float]:
+        """Sum the gradients, which Adam does not need averaged. Buffers follow the first process."""
+        shared = torch.tensor(totals, dtype=torch.float64, device=self._device)
+        pending = [dist.all_reduce(tensor, async_op=True) for tensor in (shared, *(w.grad for w in self._weights))]
+        pending += [dist.broadcast(buffer, 0, async_op=True) for buffer in self._objective.buffers()]
+        for work in filter(None, pending):
+            work.wait()
+        return shared.tolist()
