@@ -36,9 +36,7 @@ def survey(pinned: PinnedTimelines, manifest: Manifest, until: datetime | None) 
     """Large timelines are judged by a sample of their users."""
     labelled = datetime.now(UTC) - manifest.lag
     if until and until > labelled:
-        raise UsageError(
-            f"--until is inside the lag, where clicks are still coming in. The latest is {labelled:%FT%TZ}."
-        )
+        raise UsageError(f"--until is inside the lag, where clicks still come in. The latest is {labelled:%FT%TZ}.")
     share = min(1.0, SURVEYED_ROWS / max(pinned.rows, 1))
     columns, widths = [np.zeros((4, 0), np.int64)], Counter[int]()
     for chunk in pinned.scan([(0, round(share * slots.SLOTS))]):

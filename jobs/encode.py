@@ -94,7 +94,7 @@ def _load(warehouse: Warehouse, version: str, device: str) -> "BatchEncoder":
     from longhist.model.inference import BatchEncoder  # a run with nobody to encode is spared torch's start-up
 
     encoder = BatchEncoder.load(warehouse.models.folder(version), device=device)
-    log.info("Encoding with %s, in %s", version, encoder.precision)
+    log.info("Encoding with %s, in %s", version, encoder.runner.precision)
     return encoder
 
 

@@ -97,12 +97,17 @@ def promote(
 def rollback(
     config: Config, warehouse: Warehouse, *, cutoff: datetime | None = None, device: str | None = None
 ) -> RolloutReport:
+    verdict = rollback_target(config, warehouse, cutoff)
+    if verdict.failures:
+        raise JobError("\n".join(verdict.failures))
+    return _roll_out(config, warehouse, verdict.model_version, "rollback", cutoff, device)
+
+
+def rollback_target(config: Config, warehouse: Warehouse, cutoff: datetime | None = None) -> Verdict:
     lineage = warehouse.rollout.state().lineage
     if len(lineage) < 2:
-        raise JobError("No version was live before this one. `longhist models` lists those that can be promoted.")
-    if found := objections(config, warehouse, lineage[-2], force=True, beside=False, cutoff=cutoff):
-        raise JobError("\n".join(found))
-    return _roll_out(config, warehouse, lineage[-2], "rollback", cutoff, device)
+        return Verdict("", ["No version was live before this one. `longhist models` lists those that can be promoted."])
+    return Verdict(lineage[-2], objections(config, warehouse, lineage[-2], force=True, beside=False, cutoff=cutoff))
 
 
 def retire(config: Config, warehouse: Warehouse, version: str) -> dict[str, object]:

@@ -14,5 +14,6 @@ def cosines(one: NDArray[np.floating], other: NDArray[np.floating]) -> NDArray[n
 def agrees(fast: NDArray[np.floating], plain: NDArray[np.floating]) -> bool:
     """Users' vectors share a large common part, so what sets each apart is compared as well."""
     mean = plain.mean(0)
-    is_centred_close = len(plain) < 2 or (cosines(fast - mean, plain - mean) >= MIN_CENTRED_COSINE).all()
+    apart = np.linalg.norm(plain - mean, axis=1) > 1e-3 * np.linalg.norm(mean)  # a lone user is their own mean
+    is_centred_close = (cosines(fast[apart] - mean, plain[apart] - mean) >= MIN_CENTRED_COSINE).all()
     return bool((cosines(fast, plain) >= MIN_COSINE).all() and is_centred_close)

@@ -4,12 +4,13 @@ import copy
 import logging
 
 import numpy as np
+import torch
 
 from longhist.model.agreement import agrees
 from longhist.model.history import NEVER, Ints, Timelines
-from longhist.model.network import Model, plain_plan
+from longhist.model.network import Model
 from longhist.model.precision import MIN_WIDTH, tune
-from longhist.model.prediction import Predictor, outputs
+from longhist.model.prediction import Predictor
 from longhist.model.tokenizer import Floats
 from longhist.model.version import Precision
 from longhist.model.views import Views
@@ -26,12 +27,13 @@ def sound_precisions(model: Model, timelines: Timelines, rows: Ints) -> tuple[Pr
     """
     if model.manifest.width < MIN_WIDTH:
         return ("fp32",)
-    for encoder in filter(None, (model.offline, model.runtime)):
-        encoder.planner = plain_plan
-    plain_vectors, plain_loss = _results(model, timelines, rows)
+    with torch.device("meta"):
+        plain = Model(model.manifest)  # without the kernels that training swapped in
+    plain.load_state_dict(model.state_dict(), assign=True)
+    plain_vectors, plain_loss = _results(plain, timelines, rows)
     sound: list[Precision] = []
     for precision in ("int8", "fp8", "bf16"):
-        rounded = copy.deepcopy(model)
+        rounded = copy.deepcopy(plain)
         for encoder in filter(None, (rounded.offline, rounded.runtime)):
             tune(encoder, precision, emulate=True)
         vectors, loss = _results(rounded, timelines, rows)
@@ -49,8 +51,9 @@ def sound_precisions(model: Model, timelines: Timelines, rows: Ints) -> tuple[Pr
 def _results(model: Model, timelines: Timelines, rows: Ints) -> tuple[Floats, float]:
     """The users' vectors, and the log loss in points of lift: as a percentage of the clicks."""
     clicked = timelines.click_times[rows] != NEVER
-    chance = Predictor(model).predict(timelines, rows).astype(np.float64).clip(1e-7, 1 - 1e-7)
+    predictor = Predictor(model, precisions=())  # as it is: any rounding has been applied
+    chance = predictor.predict(timelines, rows).astype(np.float64).clip(1e-7, 1 - 1e-7)
     loss = float(100 * -np.log(np.where(clicked, chance, 1 - chance)).sum() / max(clicked.sum(), 1))
-    encoder = model.offline or model.runtime
+    encoder = predictor.offline or predictor.runtime
     assert encoder is not None
-    return outputs(model, encoder, timelines, Views.of_all(timelines, model.manifest)).cpu().numpy(), loss
+    return encoder(timelines, Views.of_all(timelines, model.manifest)).cpu().numpy(), loss

@@ -89,12 +89,17 @@ class Block(nn.Module):
         self.down: nn.Module = nn.Linear(4 * size.width, size.width, bias=False)
 
     def forward(self, x_KD: Tensor, queries: Tensor | slice, attend: Attend) -> Tensor:
+        return self.mix(x_KD[queries], attend(*self.project(x_KD, queries)))
+
+    def project(self, x_KD: Tensor, queries: Tensor | slice) -> tuple[Tensor, Tensor, Tensor]:
         normed_KD = self.attention_norm(x_KD)
         q_QHC = self.query(normed_KD[queries]).unflatten(1, (self.heads, -1))
         k_KHC, v_KHC = self.key_value(normed_KD).unflatten(1, (2, self.heads, -1)).unbind(1)
         # With no gains on them, normalised queries and keys keep every logit within ±√C.
-        q_QHC, k_KHC = _of_length(q_QHC, math.sqrt(q_QHC.shape[-1])), _of_length(k_KHC, 1)
-        x_QD = x_KD[queries] + self.out(attend(q_QHC, k_KHC, v_KHC).flatten(1))
+        return _of_length(q_QHC, math.sqrt(q_QHC.shape[-1])), _of_length(k_KHC, 1), v_KHC
+
+    def mix(self, x_QD: Tensor, attended_QHC: Tensor) -> Tensor:
+        x_QD = x_QD + self.out(attended_QHC.flatten(1))
         fed_QD: Tensor = self.down(F.gelu(self.up(self.feed_forward_norm(x_QD))))
         return x_QD + fed_QD
 

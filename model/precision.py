@@ -49,19 +49,20 @@ def precisions_for(manifest: Manifest, device: torch.device) -> list[Precision]:
     return [*(name for name, suited in suits.items() if suited and name in manifest.precisions), "fp32"]
 
 
-def use_tuned_attention(encoder: Encoder, dtype: torch.dtype) -> None:
+def use_tuned_attention(encoder: Encoder, dtype: torch.dtype, *, compiled: bool = True) -> None:
     kernel: Kernel = partial(tiled, dtype=dtype)
-    if encoder.device.type == "cuda":
-        from longhist.model.cuda import flex
+    if encoder.device.type == "cuda" and compiled:
+        from longhist.model.cuda import flex, fuse
 
+        fuse(encoder)
         kernel = partial(flex, dtype=dtype)
     encoder.planner = partial(tuned_plan, kernel)
 
 
-def tune(encoder: Encoder, precision: Precision, *, emulate: bool = False) -> None:
+def tune(encoder: Encoder, precision: Precision, *, emulate: bool = False, compiled: bool = True) -> None:
     """Swap in the fast kernels, for inference. With `emulate`, round as they do but multiply in fp32, on any device."""
     lower = precision != "fp32" and has_bf16(encoder.device)
-    use_tuned_attention(encoder, torch.bfloat16 if lower else torch.float32)
+    use_tuned_attention(encoder, torch.bfloat16 if lower else torch.float32, compiled=compiled and not emulate)
     if precision != "fp32":
         for block, name, linear in _linear_layers(encoder):
             weight_OI = linear.weight.detach()
@@ -141,7 +142,7 @@ class Emulated(nn.Module):
         self.weight_OI = torch.mul(*to_int7(weight_OI)) if precision == "int8" else self._rounded(weight_OI)
 
     def forward(self, x_TI: Tensor) -> Tensor:
-        return F.linear(self._rounded(x_TI), self.weight_OI).bfloat16().float()
+        return F.linear(self._rounded(x_TI.float()), self.weight_OI).bfloat16().float()
 
     def _rounded(self, x_TI: Tensor) -> Tensor:
         if self.precision == "int8":

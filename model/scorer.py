@@ -14,11 +14,12 @@ from torch import Tensor
 
 from longhist.model import weights
 from longhist.model.history import Timelines, micros_of
+from longhist.model.inference import Runner
 from longhist.model.network import Model
-from longhist.model.precision import find_device, precisions_for, tune
-from longhist.model.prediction import outputs
+from longhist.model.precision import find_device
 from longhist.model.requests import Catalog, Event, click_time, event_table
 from longhist.model.tokenizer import Floats, tokenize
+from longhist.model.version import Precision
 from longhist.model.views import Views
 
 
@@ -51,8 +52,9 @@ Request = tuple[Found | None, Sequence[Event], Event, Sequence[Event] | Candidat
 class Scorer:
     """It keeps no state between calls, so threads may share one."""
 
-    def __init__(self, model: Model, catalog: Catalog) -> None:
+    def __init__(self, model: Model, catalog: Catalog, precisions: Sequence[Precision] | None = None) -> None:
         self._model, self._manifest, self._catalog = model, model.manifest, catalog
+        self._runtime = Runner(model, model.runtime, precisions) if model.runtime else None
         self.model_version = model.manifest.model_version
         self.max_recent_events = model.manifest.max_recent_events
 
@@ -60,9 +62,7 @@ class Scorer:
     def load(cls, folder: str | Path, *, device: str = "cpu", plain: bool = False) -> Self:
         """`folder` is what `longhist export` wrote. `plain` gives the fp32 model as written."""
         model = weights.load(Path(folder), find_device(device), weights.FOR_SCORING)
-        if model.runtime is not None and not plain:
-            tune(model.runtime, precisions_for(model.manifest, model.runtime.device)[0])
-        return cls(model, Catalog(Path(folder)))
+        return cls(model, Catalog(Path(folder)), () if plain else None)
 
     def score(
         self,
@@ -82,10 +82,10 @@ class Scorer:
         model, offline_VD, runtime_VD = self._model, None, None
         if self._manifest.variant.has_offline:
             offline_VD = torch.stack([self._offline(found) for found, *_ in requests])
-        if model.runtime is not None:
+        if self._runtime:
             timelines = self._timelines(requests)
             views = Views.of_requests(timelines, self._manifest, timelines.offsets[1:] - 1)
-            runtime_VD = outputs(model, model.runtime, timelines, views)
+            runtime_VD = self._runtime(timelines, views)
         scores = []
         for user_W, (_, _, context, given) in zip(model.towers.of_users(offline_VD, runtime_VD), requests, strict=True):
             candidates = given if isinstance(given, Candidates) else self.embed(given, context.get("surface"))

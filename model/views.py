@@ -6,10 +6,8 @@ Where that is not the segment's next token anyway it is a *probe*: a token that 
 token reads.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
-from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -82,6 +80,10 @@ class Views:
         self._knows_click = _search(owner, cutoff, timelines.owner, timelines.click_times, "right")
         """For each event, the first view whose cutoff is after its click."""
         self._bounds = self._segments(owner, manifest.max_tokens if reach else None, exact)
+        opening, closing = self._bounds[:-1], self._bounds[1:] - 1
+        self.sizes = starts[self._stop[closing]] - starts[self._start[opening]]
+        """Tokens in each segment, with one for each request."""
+        self.sizes += np.diff(np.r_[0, np.cumsum(self._request >= 0)][self._bounds])
 
     @classmethod
     def of_all(cls, timelines: Timelines, manifest: Manifest) -> Self:
@@ -105,17 +107,6 @@ class Views:
         owner = timelines.owner[rows]
         return cls(timelines, manifest, owner, cutoff, request=rows, floor=floor, reach=reach, exact=exact)
 
-    def batches(self, max_tokens: int) -> Iterator[tuple[Ints, Tokens]]:
-        """Whole segments, up to `max_tokens` at a time unless one is longer, with the views that they serve."""
-        first, last = self._bounds[:-1], self._bounds[1:] - 1
-        sizes = self._token_start[self._stop[last]] - self._token_start[self._start[first]] + 1
-        for begin, end in pairwise(pack(sizes, max_tokens)):
-            yield self._tokens(self._bounds[begin : end + 1])
-
-    def all(self) -> tuple[Ints, Tokens]:
-        """One batch. Like `batches`, it leaves out views with neither events nor a request."""
-        return self._tokens(self._bounds)
-
     def _segments(self, owner: Ints, max_tokens: int | None, exact: bool) -> Ints:
         """The first view of each segment, and then the number of views."""
         first, start, stop = self._first, self._start, self._stop
@@ -129,7 +120,9 @@ class Views:
             begins[view[(event < stop[view - 1]) & (event >= start[view])]] = True
         return np.flatnonzero(begins)
 
-    def _tokens(self, bounds: Ints) -> tuple[Ints, Tokens]:
+    def tokens(self, begin: int = 0, end: int | None = None) -> tuple[Ints, Tokens]:
+        """A range of the segments, and the views that they serve. One with no events and no request is in none."""
+        bounds = self._bounds[begin : None if end is None else end + 1]
         starts, times = self._token_start, self._timelines.times
         segment_of_view, view = spans(bounds[:-1], bounds[1:])
         first, start, stop = self._first[bounds[:-1]], self._start[bounds[:-1]], self._stop[bounds[1:] - 1]

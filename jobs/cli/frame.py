@@ -19,7 +19,7 @@ EXTRAS = {
     **dict.fromkeys(["deltalake", "fsspec", "pyarrow", "tqdm"], "warehouse"),
     **dict.fromkeys(["safetensors", "torch"], "encode"),
     "pyspark": "spark",
-    **dict.fromkeys(["catboost", "jinja2", "matplotlib", "pandas"], "evaluate"),
+    **dict.fromkeys(["catboost", "jinja2", "pandas"], "evaluate"),
     "airflow": "airflow",
     "tensorboard": "train",
 }

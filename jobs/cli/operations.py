@@ -39,13 +39,16 @@ def promote(
 
 
 @command()
+@click.option("--dry-run", is_flag=True, help="Only name the version, and check that Redis has room for it.")
 @CUTOFF
 @DEVICE
-def rollback(config: "Config", cutoff: datetime | None, device: str | None) -> object:
+def rollback(config: "Config", dry_run: bool, cutoff: datetime | None, device: str | None) -> object:
     """Refresh the version that was live before this one, and make it live."""
-    from longhist.jobs.rollout import rollback
+    from longhist.jobs.rollout import rollback, rollback_target
     from longhist.jobs.warehouse import Warehouse
 
+    if dry_run:
+        return rollback_target(config, Warehouse(config), cutoff)
     return rollback(config, Warehouse(config), cutoff=cutoff, device=device)
 
 

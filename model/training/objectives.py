@@ -39,7 +39,7 @@ class Backbone(nn.Module):
 
 
 class Frequencies(nn.Module):
-    """The streaming estimate of Yi et al. (2019): a target's chance to be in a batch is 1 over the steps between two."""
+    """After Yi et al. (2019): a target's chance to be in a batch is 1 over the mean gap between its batches."""
 
     last_seen: Tensor
     gap: Tensor
@@ -158,7 +158,7 @@ def fields_of(batch: Batch, manifest: Manifest, id_dropout: float, rng: np.rando
 
 
 def _run(embeddings: Embeddings, encoder: Encoder, events: Embedded, views: Views) -> tuple[Ints, Tensor]:
-    served, tokens = views.all()
+    served, tokens = views.tokens()
     if not len(served):
         return served, encoder.norm.weight.new_zeros(0, len(encoder.norm.weight))
     return served, encoder(embeddings.of_tokens(events, tokens), tokens)
