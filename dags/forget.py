@@ -1,5 +1,4 @@
 from airflow.sdk import DAG, Context, Param
-from airflow.sdk.log import mask_secret
 
 from longhist.dags.tasks.forms import flags, text_list
 from longhist.dags.tasks.graph import command, longhist_dag
@@ -8,7 +7,7 @@ from longhist.jobs.config import Config
 
 def forget(config: Config) -> DAG:
     in_a_file = "The path of a file with one user to a line. This way Airflow never sees who they are."
-    typed = "One to a line, such as puid:42. Logs mask them, but Airflow's database keeps what a form held."
+    typed = "One to a line, such as puid:42. No log shows them, but Airflow's database keeps what a form held."
     form = {
         "from_file": Param(None, type=["string", "null"], title="File of users", description=in_a_file),
         "users": text_list("Users", typed, pattern="^(puid|uniq):.+"),
@@ -19,6 +18,4 @@ def forget(config: Config) -> DAG:
 
 
 def _arguments(context: Context) -> list[str]:
-    users = context["params"]["users"] or []
-    mask_secret(users)
-    return [*flags(context, "from_file"), "--", *users]
+    return [*flags(context, "from_file"), "--", *(context["params"]["users"] or [])]

@@ -1,7 +1,9 @@
 """The one kind of task: a `longhist` command."""
 
 import contextlib
+import itertools
 import json
+import shlex
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,7 +41,8 @@ class Command(BaseOperator):
         refuse_unknown_fields(context)
         extra = self.arguments(context) if callable(self.arguments) else self.arguments
         arguments = [self.command, "--json", *extra]
-        self.log.info("longhist %s", " ".join(arguments))
+        # What follows `--` is users' ids. Airflow's masking does not reach every copy of a task's log.
+        self.log.info("longhist %s", shlex.join(itertools.takewhile(lambda argument: argument != "--", arguments)))
         output = Output()
         self._running = True
         try:

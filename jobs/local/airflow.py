@@ -11,10 +11,9 @@ from pathlib import Path
 import psutil
 
 from longhist.jobs.config import Config
-from longhist.jobs.errors import JobError
 from longhist.jobs.local.api import Api
 from longhist.jobs.local.scaffold import dag_file
-from longhist.jobs.local.servers import HOST, Server, free_port, is_listening, serve, tail, wait_until
+from longhist.jobs.local.servers import HOST, Server, free_port, is_listening, serve, wait_until
 
 log = logging.getLogger(__name__)
 
@@ -100,8 +99,7 @@ def local_airflow(
 
     log.info("Starting Airflow, with its logs in %s", home)
     with serve("migrate", [*AIRFLOW, "db", "migrate"], home, airflow.environment) as migrate:
-        if migrate.process.wait():
-            raise JobError(f"Airflow could not make its database. {migrate.log} ends:\n{tail(migrate.log)}")
+        migrate.finish()
     try:
         for component in COMPONENTS:
             airflow.start(component)

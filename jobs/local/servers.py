@@ -23,9 +23,15 @@ class Server:
     process: subprocess.Popen[bytes]
     log: Path
 
+    def finish(self) -> None:
+        """Wait for a program that is meant to end."""
+        if self.process.wait():
+            self.check()
+
     def check(self) -> None:
         if self.process.poll() is not None:
-            raise JobError(f"{self.name} stopped with {self.process.returncode}. {self.log} ends:\n{tail(self.log)}")
+            end = "\n".join(self.log.read_text(encoding="utf-8", errors="replace").splitlines()[-15:])
+            raise JobError(f"{self.name} stopped with {self.process.returncode}. {self.log} ends:\n{end}")
 
 
 @contextlib.contextmanager
@@ -72,7 +78,3 @@ def free_port(preferred: int = 0) -> int:
 def is_listening(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex((HOST, port)) == 0
-
-
-def tail(log: Path, lines: int = 15) -> str:
-    return "\n".join(log.read_text(encoding="utf-8", errors="replace").splitlines()[-lines:])

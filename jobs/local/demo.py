@@ -1,0 +1,185 @@
+"""`demo`: the whole product on simulated logs, from training to a ranked page of ads."""
+
+import contextlib
+import csv
+import logging
+import shutil
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from longhist.featurestore import VectorStore
+from longhist.jobs.config import Config, load_config
+from longhist.jobs.errors import JobError, UsageError
+from longhist.jobs.export import export
+from longhist.jobs.inspection import inspect
+from longhist.jobs.local.api import DagRun
+from longhist.jobs.local.servers import require_redis, serve, wait_until
+from longhist.jobs.local.stack import STATE, Stack, local_stack, sole_use
+from longhist.jobs.local.tether import LONGHIST
+from longhist.jobs.merge import merge
+from longhist.jobs.simulation import simulate
+from longhist.jobs.spark import Spark, require_java
+from longhist.jobs.warehouse import Warehouse
+from longhist.model import Scorer
+
+log = logging.getLogger(__name__)
+
+USERS, DAYS, MEAN_EVENTS = 600, 60, 300
+NEW_DAYS = 4
+"""The newest logs arrive after training, for the daily DAG to find."""
+CANDIDATES = 6
+REDIS_TIMEOUT = 10  # a ranker's default is for a Redis that does not share its cores with training
+SETTINGS = """
+[model]
+size = "tiny"
+
+[airflow]
+retries = 0
+"""
+OWN_FOLDERS = ("logs", "undelivered", "warehouse", "export")
+
+
+@dataclass(frozen=True)
+class Ranking:
+    user: str
+    vector_width: int
+    vector_age_days: float
+    recent_events: int
+    query: str
+    click_probabilities: dict[str, float]
+
+
+@dataclass(frozen=True)
+class DemoReport:
+    folder: Path
+    model_version: str
+    runs: list[DagRun]
+    ranking: Ranking
+    lift: dict[str, Any]
+    report: str
+    seconds: float
+
+    def __str__(self) -> str:
+        ranking, lift = self.ranking, self.lift
+        return "\n".join(
+            [
+                "",
+                *(f"{run}\n" for run in self.runs),
+                f"The ranker read {ranking.user} from Redis: {ranking.vector_width} numbers from model "
+                f"{self.model_version}, {ranking.vector_age_days:.1f} days old.",
+                f'With that and their {ranking.recent_events} latest events, for the query "{ranking.query}":',
+                *(f"  {chance:6.1%}  {ad}" for ad, chance in ranking.click_probabilities.items()),
+                "",
+                f"On these simulated logs, the model adds {lift['percent']:+.2f} points to a CatBoost ranker "
+                f"(95% interval {lift['low']:+.2f} to {lift['high']:+.2f}).",
+                f"Report: {self.report}",
+                f"Took {self.seconds:.0f} s. The config, logs and warehouse are in {self.folder}.",
+            ]
+        )
+
+
+@contextlib.contextmanager
+def run_demo(folder: Path) -> Iterator[tuple[Stack, DemoReport]]:
+    """Airflow and Redis stay up until the block ends."""
+    started = time.monotonic()
+    require_java()
+    require_redis()
+    with _claimed(folder):
+        config = _simulate(folder)
+        with (
+            # The daily DAG needs a model, and a model needs logs. So the first are read here, while Airflow starts.
+            serve("ingest", [*LONGHIST, "ingest", f"--config={config.file}"], folder / STATE) as first_load,
+            local_stack(config, own_redis=True) as stack,
+            VectorStore.from_url(str(stack.redis_url), timeout=REDIS_TIMEOUT) as store,
+        ):
+            first_load.finish()
+            with Spark(config) as spark:
+                merge(spark, config, Warehouse(config))
+            stack.switch_on()
+            retrain = _succeeded(stack.airflow.api.run("longhist_retrain"))
+            evaluation = retrain["evaluate"].report or {}
+            version = evaluation["model_version"]
+            promote = _succeeded(stack.airflow.api.run("longhist_promote", {"model_version": version}))
+            user = _deliver_new_logs(folder)
+            daily = _succeeded(stack.airflow.api.run("longhist_daily"))
+            runs = [retrain, promote, daily, _click(stack, store, user)]
+            ranking = _rank(config, store, user)
+            seconds = time.monotonic() - started
+            yield stack, DemoReport(folder, version, runs, ranking, evaluation["lift"], evaluation["report"], seconds)
+
+
+@contextlib.contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    """Clear away an earlier demo, and nothing else."""
+    lock = folder / STATE / "demo"
+    if not lock.exists() and any(folder.glob("*")):
+        raise UsageError(f"{folder} holds files that are not an earlier demo's. Name an empty folder, or a new one.")
+    with sole_use(lock):
+        # `longhist up` may be running on the earlier demo's config.
+        with sole_use(lock.with_name("longhist.lock")):
+            for name in OWN_FOLDERS:
+                shutil.rmtree(folder / name, ignore_errors=True)
+        yield
+
+
+def _simulate(folder: Path) -> Config:
+    made = simulate(folder, users=USERS, days=DAYS, mean_events=MEAN_EVENTS)
+    log.info("Simulated %s events of %s users over %d days", f"{made.event_rows:,}", f"{USERS:,}", DAYS)
+    first_new = f"{made.end - timedelta(days=NEW_DAYS):%F}"
+    for file in list(folder.glob("logs/*/*.csv")):
+        if file.stem >= first_new:
+            held = folder / "undelivered" / file.relative_to(folder / "logs")
+            held.parent.mkdir(parents=True, exist_ok=True)
+            file.rename(held)
+    (folder / "longhist.toml").write_text(made.config + SETTINGS, encoding="utf-8")
+    return load_config(folder / "longhist.toml")
+
+
+def _deliver_new_logs(folder: Path) -> str:
+    """Returns the account that is busiest in them."""
+    accounts = Counter[str]()
+    for file in folder.glob("undelivered/events/*.csv"):
+        with file.open(encoding="utf-8", newline="") as rows:
+            accounts.update(row["puid"] for row in csv.DictReader(rows) if row["puid"])
+    shutil.copytree(folder / "undelivered", folder / "logs", dirs_exist_ok=True)
+    shutil.rmtree(folder / "undelivered")
+    return f"puid:{accounts.most_common(1)[0][0]}"
+
+
+def _click(stack: Stack, store: VectorStore, user: str) -> DagRun:
+    log.info("%s clicks, and the ranker calls notify_click", user)
+    store.notify_click(user)
+    api = stack.airflow.api
+    wait_until(lambda: api.runs("longhist_click"), list(stack.airflow.servers.values()), "longhist_click")
+    return _succeeded(api.wait("longhist_click", api.runs("longhist_click")[0]["dag_run_id"]))
+
+
+def _rank(config: Config, store: VectorStore, user: str) -> Ranking:
+    """What the ranker does for one request. Its buffer of recent events is played by `inspect`."""
+    warehouse = Warehouse(config)
+    scorer = Scorer.load(export(config, warehouse, store.live_version(), config.file.parent / "export").folder)
+    events = inspect(config, warehouse, user, datetime.now(UTC)).events
+    recent = events[-scorer.max_recent_events :]
+    ads = [event for event in events if event["surface"] == config.ads_surfaces[0]]
+    context = {name: ads[-1][name] for name in ("surface", "query", "page", "device", "context_features")}
+    distinct = {ad["text"]: {name: ad[name] for name in ("item_id", "text", "item_features")} for ad in ads}
+    candidates = list(distinct.values())[-CANDIDATES:]
+
+    found = store.get(user, model_version=scorer.model_version)
+    if found is None:
+        raise JobError(f"Redis holds no vector for {user}.")
+    chances = scorer.score(found, recent, context, candidates).tolist()
+    ranked = sorted(zip(chances, (candidate["text"] for candidate in candidates), strict=True), reverse=True)
+    age = found.age / timedelta(days=1)
+    return Ranking(user, len(found.vector), age, len(recent), context["query"], {ad: chance for chance, ad in ranked})
+
+
+def _succeeded(run: DagRun) -> DagRun:
+    if run.failures:
+        raise JobError("\n".join([str(run), *run.failures]))
+    return run
