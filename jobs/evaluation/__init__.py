@@ -1,1 +1,1 @@
-"""What a model version adds to a CatBoost ranker."""
+"""What a model's prediction adds to a CatBoost ranker: the paper's equation 6. See docs/evaluation.md."""

@@ -1,0 +1,258 @@
+"""The measurement itself, on predictions whose worth is known."""
+
+import dataclasses
+import json
+from datetime import UTC, datetime, timedelta
+from html.parser import HTMLParser
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from longhist.jobs.config.evaluate import EvaluateConfig
+from longhist.jobs.errors import JobError, UsageError
+from longhist.jobs.evaluation.counters import count_before
+from longhist.jobs.evaluation.measure import measure
+from longhist.jobs.evaluation.metrics import lift, quality
+from longhist.jobs.evaluation.page import render
+from longhist.jobs.evaluation.sample import TooFewImpressionsError, draw_sample
+from longhist.model.history import EVENT_SCHEMA, Timelines
+from longhist.model.version import SIZES, Manifest
+
+START = datetime(2026, 1, 1, tzinfo=UTC)
+UNTIL, END = START + timedelta(days=3), START + timedelta(days=10)
+MANIFEST = Manifest(
+    surfaces={"feed": "ads"}, target_surface="feed", lag=timedelta(days=2), size=SIZES["tiny"], trained_until=UNTIL
+)
+
+
+def impressions(seed=0, users=150, requests=2000, chance=lambda rng, count: np.full(count, 0.5)):
+    """Three to a request, stamped one by one, all with the request's label. A click comes before the next stamp."""
+    rng = np.random.default_rng(seed)
+    owner, began, odds = (
+        rng.integers(users, size=requests),
+        rng.uniform(0, 10 * 86_400, requests),
+        chance(rng, requests),
+    )
+    log = pd.DataFrame({"owner": owner, "began": began, "chance": odds, "clicked": rng.random(requests) < odds})
+    log = log.reset_index(names="request").merge(pd.DataFrame({"position": [1, 2, 3]}), how="cross")
+    timestamp = (START + pd.to_timedelta(log.began + log.position, "s")).dt.floor("us")
+    return log.assign(
+        user=np.where(log.owner % 2, "puid:", "uniq:") + "someone" + log.owner.astype(str),
+        timestamp=timestamp,
+        surface="feed",
+        event_id=[f"{number:05}" for number in range(len(log))],
+        request_id=log.request.astype(str),
+        item_id=rng.integers(20, size=len(log)).astype(str),
+        clicked_at=(timestamp + pd.Timedelta("10ms")).where(log.clicked),
+    )
+
+
+def sample_of(log, chunks=3, **settings):
+    def timelines(rows):
+        columns = {
+            f.name: pa.array(rows[f.name], f.type) if f.name in rows else pa.nulls(len(rows), f.type)
+            for f in EVENT_SCHEMA
+        }
+        return Timelines.from_events(pa.table(columns))
+
+    scanned = [timelines(rows) for _, rows in log.groupby(log.owner * chunks // (log.owner.max() + 1))]
+    return draw_sample(lambda: iter(scanned), MANIFEST, UNTIL, END, EvaluateConfig(**settings))
+
+
+def column(sample, log, name):
+    by_id = log.set_index("event_id")[name]
+    return sample.predictions(lambda chunk, rows: by_id[chunk.events["event_id"].take(rows).to_pylist()], name)
+
+
+def report_on(sample, prediction, manifest=MANIFEST, aged=None, variants=None):
+    return measure(sample, manifest, EvaluateConfig(), prediction, aged or {}, variants or {})
+
+
+def varied(rng, count):
+    return rng.uniform(0.05, 0.6, count)
+
+
+@given(st.lists(st.tuples(*[st.integers(0, 4)] * 3)), st.lists(st.tuples(*[st.integers(0, 5)] * 2), min_size=1))
+def test_counts_are_of_strictly_earlier_rows(rows, asked):
+    keys, times, weights = np.array(rows, int).reshape(-1, 3).T
+    expected = [sum(w for k, t, w in rows if k == key and t < cutoff) for key, cutoff in asked]
+    assert count_before(keys, times, *np.array(asked).T, weights).tolist() == expected
+
+
+def test_counters_ignore_the_own_request_and_everything_later():
+    log = impressions()
+    request = log[log.request == log[log.timestamp > UNTIL + timedelta(days=4)].request.iloc[0]]
+    flipped = log.assign(
+        clicked_at=log.timestamp.where(~log.clicked).where(log.began >= request.began.iloc[0], log.clicked_at)
+    )
+    one, other = sample_of(log), sample_of(flipped)
+    so_far = column(one, log, "began") <= request.began.iloc[0]
+    assert one.features[so_far].equals(other.features[so_far])
+    assert not one.features.equals(other.features)
+
+
+def test_counters_match_counting_by_hand_and_wait_for_a_late_click():
+    log = impressions()
+    log["clicked_at"] += pd.Timedelta(days=1)
+    sample = sample_of(log)
+    for request, features in zip(
+        column(sample, log, "request")[::400], sample.features[::400].to_dict("records"), strict=True
+    ):
+        first = log[log.request == request].iloc[0]
+        mine = log[log.user == first.user]
+        shown, clicks = (mine.timestamp < first.timestamp).sum(), (mine.clicked_at < first.timestamp).sum()
+        assert features["impressions: user"] == shown
+        assert features["click rate: user"] == pytest.approx(
+            (clicks + 1) / (shown + 4) if shown else np.nan, nan_ok=True
+        )
+        if features["position"] == 1:
+            assert (
+                features["impressions: item"]
+                == ((log.item_id == first.item_id) & (log.timestamp < first.timestamp)).sum()
+            )
+
+
+def test_no_request_is_split_between_training_fitting_and_testing():
+    log = impressions()
+    log.loc[log.request == 0, "timestamp"] = [UNTIL + timedelta(seconds=offset) for offset in (-1, 0, 1)]
+    sample = sample_of(log)
+    request, began = column(sample, log, "request"), column(sample, log, "began")
+    assert 0 not in request
+    assert began[~sample.tested].max() < began[sample.tested].min()
+    assert sample.tested.mean() == pytest.approx(0.5, abs=0.01)
+
+
+def test_cap_takes_whole_users_and_says_so():
+    log = impressions()
+    whole, capped = sample_of(log), sample_of(log, max_impressions=2000)
+    assert (whole.is_capped, capped.is_capped) == (False, True)
+    assert 2000 <= len(capped.impressions) < 2100
+    assert capped.impressions.equals(whole.impressions[: len(capped.impressions)])
+    assert capped.impressions.user.iloc[-1] != whole.impressions.user.iloc[len(capped.impressions)]
+
+
+def test_lift_is_equation_6_and_auc_counts_ties_as_half():
+    rows = pd.DataFrame({"clicked": [True, False, False, True] * 5, "user": range(20)})
+    before, after = np.full(20, 0.5), np.tile([0.8, 0.2, 0.5, 0.5], 5)
+    assert lift(rows, before, after).percent == pytest.approx(100 * np.log(0.8 / 0.5))
+    assert quality(rows, after).auc == pytest.approx(0.875)
+    assert quality(rows, before).log_loss == pytest.approx(np.log(2))
+
+
+@pytest.mark.parametrize("users", [200, 5000])
+def test_interval_is_as_wide_as_the_spread_between_users_not_impressions(users):
+    rng = np.random.default_rng(0)
+
+    def draw(copies):
+        clicked, after = np.repeat(rng.random(users) < 0.5, copies), np.repeat(rng.uniform(0.4, 0.6, users), copies)
+        rows = pd.DataFrame({"clicked": clicked, "user": np.repeat(np.arange(users), copies)})
+        return lift(rows, np.full(len(rows), 0.5), after)
+
+    found, deviation = draw(copies=20), 100 * 2 * np.std(np.log(2 * rng.uniform(0.4, 0.6, 10**5))) / users**0.5
+    assert found.high - found.low == pytest.approx(2 * 1.96 * deviation, rel=0.2)
+
+
+def test_true_chances_lift_the_ranker_and_noise_does_not():
+    log = impressions(requests=5000, chance=varied)
+    sample = sample_of(log)
+    truth = column(sample, log, "chance")
+    noise = np.random.default_rng(1).permutation(truth)
+    report = report_on(sample, truth, aged={timedelta(days=9): noise[sample.tested]}, variants={"runtime_only": noise})
+    best = lift(sample.test, np.full(sample.tested.sum(), truth.mean()), truth[sample.tested]).percent
+    assert 0 < report.lift.low < best < report.lift.high * 1.2
+    assert report.ablations["runtime_only"].low < 0 < report.ablations["runtime_only"].high
+    assert report.by_vector_age["9 days"].percent < 0 < report.by_vector_age["2 days"].percent
+    assert sum(part.impressions for part in report.by_identity.values()) == report.lift.impressions
+    assert next(iter(report.importances)) == "longhist prediction"
+
+
+def test_counters_find_nothing_in_coin_flips_shared_within_a_request_but_a_leak_would_show():
+    log = impressions()
+    sample = sample_of(log)
+    leak = np.where(log.position > 1, log.clicked, 0.5)
+    report = report_on(sample, column(sample, log.assign(leak=leak), "leak"))
+    assert report.baseline.auc == pytest.approx(0.5, abs=0.06)
+    assert report.lift.low > 50
+
+
+def test_too_few_impressions_are_refused_with_the_counts():
+    with pytest.raises(TooFewImpressionsError, match=r"later half has \d+ clicked .* earlier --until"):
+        sample_of(impressions(requests=60))
+    log = impressions()
+    with pytest.raises(TooFewImpressionsError, match="no held-out impressions on feed from 2026-01-04"):
+        sample_of(log[log.timestamp < UNTIL])
+
+
+@pytest.mark.parametrize("name", ["features.parquet", "features.csv.gz"])
+@pytest.mark.parametrize("keys", [["user", "event_id"], ["user", "timestamp"]])
+def test_feature_table_is_joined_in_any_order_without_its_label(tmp_path, name, keys):
+    log = impressions()
+    table = (
+        log[[*keys, "request", "clicked"]]
+        .assign(slot="slot" + log.position.astype(str))
+        .sample(frac=0.9, random_state=0)
+    )
+    table.to_parquet(tmp_path / name, index=False) if "parquet" in name else table.to_csv(tmp_path / name, index=False)
+    sample = sample_of(log, features=str(tmp_path / name), join_on=keys)
+    assert list(sample.features) == ["request", "slot"]
+    assert np.array_equal(sample.features.request, column(sample, log, "request"))
+    assert sample.without_features == len(sample_of(log).impressions) - len(sample.impressions) > 0
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error", "message"),
+    [
+        (lambda table: table.drop(columns="event_id"), UsageError, "no column event_id"),
+        (lambda table: table.drop(columns="chance"), UsageError, "no features"),
+        (lambda table: table.assign(user="42"), JobError, "No row .* such as puid:42"),
+        (lambda table: pd.concat([table, table]), JobError, "several rows"),
+        (lambda table: table.assign(tags=[["a"]] * len(table)), UsageError, 'column "tags"'),
+    ],
+)
+def test_wrong_feature_table_is_named_with_the_cause(tmp_path, spoil, error, message):
+    log = impressions()
+    spoil(log[["user", "event_id", "chance"]]).to_parquet(tmp_path / "features.parquet", index=False)
+    with pytest.raises(error, match=message):
+        sample_of(log, features=str(tmp_path / "features.parquet"))
+
+
+def test_missing_or_unreadable_feature_table_is_named(tmp_path):
+    with pytest.raises(UsageError, match="does not exist"):
+        sample_of(impressions(), features=str(tmp_path / "features.parquet"))
+    (tmp_path / "features.parquet").write_text("not Parquet")
+    with pytest.raises(JobError, match="cannot be read"):
+        sample_of(impressions(), features=str(tmp_path / "features.parquet"))
+
+
+def test_unknown_catboost_option_is_named():
+    sample = sample_of(impressions())
+    with pytest.raises(JobError, match="depht"):
+        measure(sample, MANIFEST, EvaluateConfig(catboost={"depht": 3}), np.zeros(len(sample.tested)), {}, {})
+
+
+def test_page_keeps_text_as_text_fetches_nothing_and_names_no_user(tmp_path):
+    markup = '<img src=x onerror="alert(1)">{{ 7 * 7 }}'
+    log = impressions(chance=varied)
+    log[["user", "event_id", "chance"]].assign(**{markup: log.clicked, "segment": markup}).to_parquet(
+        tmp_path / "f.parquet"
+    )
+    sample = sample_of(log, features=str(tmp_path / "f.parquet"))
+    chance = column(sample, log, "chance")
+    manifest = dataclasses.replace(MANIFEST, target_surface=markup)
+    report = report_on(sample, chance, manifest, {timedelta(days=9): chance[sample.tested]}, {"ceiling": chance})
+
+    tags, texts, parser = set(), [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.update([tag, *dict(attributes)])
+    parser.handle_data = texts.append
+    parser.feed(page := render(report))
+    assert not tags & {"img", "script", "link", "src", "href", "onerror"}
+    assert sum(markup in text for text in texts) == 2
+    assert {"Ablations", "By history length", "Calibration", "By the vector's age", "By account or device"} <= set(
+        texts
+    )
+    assert "probably holds the label" in page
+    assert "someone" not in page + json.dumps(dataclasses.asdict(report), default=str)
