@@ -100,8 +100,10 @@ class Timelines:
     def before(self, cutoff: int | Ints) -> Self:
         """The histories at a cutoff, or at one cutoff per user: a click at or after it has not happened."""
         limit = np.broadcast_to(cutoff, len(self))[self.owner]
-        events = _with_clicks(self.events, np.where(self.click_times < limit, self.click_times, NEVER))
-        return type(self)(self.users, events, self.offsets).keep(self.times < limit)
+        return self.unclicked(self.click_times >= limit).keep(self.times < limit)
+
+    def unclicked(self, rows: NDArray[np.bool_]) -> Self:
+        return type(self)(self.users, _with_clicks(self.events, np.where(rows, NEVER, self.click_times)), self.offsets)
 
     def newest(self, surfaces: Mapping[str, str], max_tokens: int) -> Self:
         """What an encoder takes: the newest whole events that fit, of the surfaces that it knows."""

@@ -22,6 +22,7 @@ CONTEXT, ORGANIC, UNCLICKED, CLICKED = range(4)
 GAP_EDGES = np.r_[1, 1_000_000 * 2 ** np.arange(26)]
 """Microseconds. Gaps go in buckets: none at all, under a second, and then doubling up to a year."""
 NO_GAP = len(GAP_EDGES) + 1
+TRAINING_GRID = 6 * 3600 * 1_000_000
 
 
 @dataclass(frozen=True)
@@ -94,10 +95,16 @@ class Views:
     def of_vectors(
         cls, timelines: Timelines, manifest: Manifest, rows: Ints, age: timedelta, *, exact: bool = True
     ) -> Self:
-        """What the offline encoder had read for the impressions at `rows`, if their vectors were this old."""
+        """What the offline encoder had read for the impressions at `rows`, if their vectors were this old.
+
+        Unless `exact`, cutoffs are put back to a grid and clicks that cross it are hidden, so a user is one segment.
+        """
         cutoff = timelines.times[rows] - age // timedelta(microseconds=1)
         cutoff = np.minimum(cutoff, request_cutoffs(timelines, manifest, rows)[0])
-        return cls(timelines, manifest, timelines.owner[rows], cutoff, exact=exact)
+        if not exact:
+            cutoff -= cutoff % TRAINING_GRID
+            timelines = timelines.unclicked(timelines.click_times // TRAINING_GRID > timelines.times // TRAINING_GRID)
+        return cls(timelines, manifest, timelines.owner[rows], cutoff)
 
     @classmethod
     def of_requests(cls, timelines: Timelines, manifest: Manifest, rows: Ints, *, exact: bool = True) -> Self:

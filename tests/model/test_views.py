@@ -1,0 +1,71 @@
+"""One pass serves many cutoffs: each must get what a pass over its own history alone would give."""
+
+import numpy as np
+import pyarrow.compute as pc
+import pytest
+import torch
+from made_up_events import DAY, made_up_timelines, manifest_of, random_model
+
+from longhist.model.history import Timelines
+from longhist.model.inference import Runner
+from longhist.model.network import plain_plan
+from longhist.model.precision import use_tuned_attention
+from longhist.model.tokenizer import tokenize
+from longhist.model.version import Variant
+from longhist.model.views import Views, request_cutoffs
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("max_tokens", [24, 8192])
+def test_vector_at_any_cutoff_is_that_of_the_history_at_that_cutoff(seed, max_tokens):
+    model = random_model(manifest_of(max_tokens=max_tokens), seed)
+    manifest, timelines = model.manifest, made_up_timelines(seed, [40, 1, 25])
+    cutoffs = timelines.times + np.random.default_rng(seed).choice([0, 1, -2 * DAY, DAY], len(timelines.times))
+    histories = timelines.take(timelines.owner).before(cutoffs).newest(manifest.surfaces, max_tokens)
+    alone = Runner(model, model.offline, ())(histories, Views.of_all(histories, manifest))
+    views = Views(timelines, manifest, timelines.owner, cutoffs)
+    torch.testing.assert_close(Runner(model, model.offline)(timelines, views), alone, atol=1e-3, rtol=0)
+    assert (views.empty == (histories.lengths == 0)).all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_runtime_state_of_any_request_is_that_of_its_own_history_and_context(seed):
+    model = random_model(manifest_of(Variant(recent_tokens=12)), seed)
+    manifest, timelines = model.manifest, made_up_timelines(seed, [45, 2])
+    rows = np.flatnonzero(timelines.tokens(manifest.surfaces) == 2)
+    cutoffs, _ = request_cutoffs(timelines, manifest, rows)
+    owners = timelines.take(timelines.owner[rows])
+    is_request = (
+        np.arange(len(owners.times))
+        == (owners.offsets[:-1] + rows - timelines.offsets[timelines.owner[rows]])[owners.owner]
+    )
+    hidden = owners.events.set_column(
+        owners.events.column_names.index("clicked_at"), "clicked_at", known_clicks(owners, cutoffs)
+    )
+    alone = Timelines(owners.users, hidden, owners.offsets).keep((owners.times < cutoffs[owners.owner]) | is_request)
+    views = Views(alone, manifest, np.arange(len(rows)), cutoffs, request=alone.offsets[1:] - 1)
+    expected = Runner(model, model.runtime, ())(alone, views)
+    found = Runner(model, model.runtime)(timelines, Views.of_requests(timelines, manifest, rows))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def known_clicks(timelines, cutoffs):
+    return pc.if_else(timelines.click_times < cutoffs[timelines.owner], timelines.events["clicked_at"], None)
+
+
+@pytest.mark.parametrize("part", ["offline", "runtime"])
+def test_tuned_attention_has_the_plain_models_gradients(part):
+    model = random_model(manifest_of()).requires_grad_(True)
+    timelines, encoder = made_up_timelines(0, [150, 3, 30]), getattr(model, part)
+    rows = np.flatnonzero(timelines.tokens(model.manifest.surfaces) == 2)
+    _, tokens = Views.of_requests(timelines, model.manifest, rows).tokens()
+    inputs = model.embeddings.of_tokens(model.embeddings(tokenize(timelines.events, model.manifest)), tokens).detach()
+    direction = torch.randn(len(rows), model.manifest.width)
+
+    def gradients():
+        return torch.autograd.grad((encoder(inputs, tokens) * direction).mean(), list(encoder.parameters()))
+
+    assert encoder.planner is plain_plan
+    plain = gradients()
+    use_tuned_attention(encoder, torch.float32)
+    torch.testing.assert_close(gradients(), plain, atol=1e-5, rtol=1e-3)
