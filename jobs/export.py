@@ -2,8 +2,9 @@
 
 import shutil
 import tempfile
+import zlib
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -11,18 +12,15 @@ import pyarrow.compute as pc
 
 from longhist.jobs.config import Config
 from longhist.jobs.errors import JobError, UsageError
-from longhist.jobs.logs.survey import survey_catalog
-from longhist.jobs.spark import Spark
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.events import COPY_SCHEMA
 from longhist.jobs.warehouse.parquet import scan
 from longhist.model import weights
-from longhist.model.history import EVENT_SCHEMA
-from longhist.model.requests import CATALOG_COLUMNS, CATALOG_FILE
+from longhist.model.catalog import CATALOG_FILE, CATALOG_SCHEMA
 from longhist.model.version import MANIFEST_FILE
 
 SAMPLED_ROWS = 20_000_000
-CATALOG_SCHEMA = pa.schema(map(EVENT_SCHEMA.field, ("surface", "item_id", *CATALOG_COLUMNS)))
+SCORING_FILES = set(map(weights.file_name, weights.FOR_SCORING))
 
 
 @dataclass(frozen=True)
@@ -34,41 +32,55 @@ class ExportReport:
 
 def export(config: Config, warehouse: Warehouse, version: str, folder: Path) -> ExportReport:
     """The folder appears whole or not at all, so a ranker may watch for it."""
-    source, manifest, folder = warehouse.models.folder(version), warehouse.models.manifest(version), folder.absolute()
+    if folder.parts and folder.parts[0].endswith(":"):
+        raise UsageError("An export goes to a folder on this machine. Copy it to object storage from there.")
+    source, manifest, folder = warehouse.models.folder(version), warehouse.models.manifest(version), folder.resolve()
+    scoring = manifest.checksums.keys() & SCORING_FILES
     held = {file.name for file in folder.glob("*")}
-    if held and not (MANIFEST_FILE in held and held <= {MANIFEST_FILE, CATALOG_FILE, *manifest.checksums}):
+    if held and not (MANIFEST_FILE in held and held <= {MANIFEST_FILE, CATALOG_FILE, *SCORING_FILES}):
         raise UsageError(f"{folder} holds files that are not an export. Name a new folder, or an empty one.")
     catalog = _catalog(config, warehouse)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".export-") as scratch:
         fresh = Path(scratch, "new")
         fresh.mkdir()
-        for name in manifest.checksums.keys() & set(map(weights.file_name, weights.FOR_SCORING)):
-            weights.verify(Path(shutil.copy(source / name, fresh)), manifest)
-        if len(catalog):
-            with pa.ipc.new_file(fresh / CATALOG_FILE, catalog.schema) as file:
-                file.write(catalog.combine_chunks())
-        manifest.write(fresh)
+        for name in scoring:
+            weights.verify(source / name, manifest)
+            shutil.copyfile(source / name, fresh / name)
+        with pa.ipc.new_file(fresh / CATALOG_FILE, catalog.schema) as file:
+            file.write(catalog.combine_chunks())
+        checksums = {name: manifest.checksums[name] for name in sorted(scoring)}
+        replace(manifest, checksums=checksums | {CATALOG_FILE: _crc32(fresh / CATALOG_FILE)}).write(fresh)
         if held:
             folder.rename(Path(scratch, "old"))
         fresh.replace(folder)
     return ExportReport(version, folder, pc.count_distinct(catalog["item_id"]).as_py())
 
 
+def _crc32(file: Path) -> int:
+    with pa.memory_map(str(file)) as mapped:
+        return zlib.crc32(mapped.read_buffer())
+
+
 def _catalog(config: Config, warehouse: Warehouse) -> pa.Table:
     """The catalogs as they are now, each for the surfaces that its source delivers. It holds nothing from any log."""
-    sources = {name: source for name, source in config.sources.items() if source.catalog}
-    tables, surfaces = [CATALOG_SCHEMA.empty_table()], _surfaces(warehouse) if sources else {}
+    tables = [CATALOG_SCHEMA.empty_table()]
+    if not any(source.catalog for source in config.sources.values()):
+        return tables[0]
+    # Spark SQL maps a catalog's columns. Without one, an export needs neither Spark nor Java.
+    from longhist.jobs.logs.job import catalog_table
+    from longhist.jobs.logs.survey import survey_catalog
+    from longhist.jobs.spark import Spark
+
+    surfaces = _surfaces(warehouse)
     with Spark(config) as spark:
-        for name, source in sources.items():
-            assert source.catalog is not None
+        for name, source in config.sources.items():
+            if source.catalog is None:
+                continue
             files, cause = survey_catalog(spark, config, source.catalog)
             if cause:
                 raise JobError(f"sources.{name}: {cause}")
-            session = spark.session
-            from longhist.jobs.logs.job import catalog_table
-
-            items = catalog_table(session, source, f"sources.{name}", files)
+            items = catalog_table(spark.session, source, f"sources.{name}", files)
             for surface in sorted(surfaces.get(name) or config.ads_surfaces):
                 tables.append(items.append_column("surface", pa.repeat(surface, len(items))))
     return pa.concat_tables(tables, promote_options="permissive").cast(CATALOG_SCHEMA)

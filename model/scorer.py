@@ -7,20 +7,21 @@ from pathlib import Path
 from typing import Protocol, Self
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
 from longhist.model import weights
-from longhist.model.history import Timelines, micros_of
+from longhist.model.catalog import CATALOG_COLUMNS, Catalog
+from longhist.model.history import Timelines, to_micros
 from longhist.model.inference import Runner
 from longhist.model.network import Model
 from longhist.model.precision import find_device
-from longhist.model.requests import Catalog, Event, click_time, event_table
+from longhist.model.requests import Event, event_table, read_column, with_clicks
 from longhist.model.tokenizer import Floats, tokenize
 from longhist.model.version import Precision
 from longhist.model.views import Views
+
+ITEM_COLUMNS = {"item_id", "surface", *CATALOG_COLUMNS}
 
 
 class Found(Protocol):
@@ -34,7 +35,7 @@ class Found(Protocol):
 
 @dataclass(frozen=True)
 class Candidates:
-    """Candidates' vectors, computed ahead. Index it with a list or a slice to pick some."""
+    """Candidates' vectors, computed ahead. Index it as a numpy array, to pick some."""
 
     vectors: Tensor
     model_version: str
@@ -42,8 +43,9 @@ class Candidates:
     def __len__(self) -> int:
         return len(self.vectors)
 
-    def __getitem__(self, some: slice | Sequence[int]) -> "Candidates":
-        return Candidates(self.vectors[some if isinstance(some, slice) else list(some)], self.model_version)
+    def __getitem__(self, some: slice | Sequence[int] | np.ndarray) -> "Candidates":
+        rows = some if isinstance(some, slice) else torch.as_tensor(np.asarray(some, None if len(some) else np.int64))
+        return Candidates(self.vectors[rows], self.model_version)
 
 
 Request = tuple[Found | None, Sequence[Event], Event, Sequence[Event] | Candidates]
@@ -62,7 +64,7 @@ class Scorer:
     def load(cls, folder: str | Path, *, device: str = "cpu", plain: bool = False) -> Self:
         """`folder` is what `longhist export` wrote. `plain` gives the fp32 model as written."""
         model = weights.load(Path(folder), find_device(device), weights.FOR_SCORING)
-        return cls(model, Catalog(Path(folder)), () if plain else None)
+        return cls(model, Catalog.read(Path(folder), model.manifest), () if plain else None)
 
     def score(
         self,
@@ -96,8 +98,10 @@ class Scorer:
     @torch.inference_mode()
     def embed(self, candidates: Sequence[Event], surface: str | None = None) -> Candidates:
         """They depend on no user, so embed each ad once for each model version, and pass them to `score`."""
-        surfaces = [self._ads_surface(surface)] * len(candidates)
-        rows = event_table(candidates, surface=surfaces, timestamp=[0] * len(candidates))
+        count = len(candidates)
+        if count and candidates[0] and not any(ITEM_COLUMNS.intersection(candidate) for candidate in candidates):
+            raise ValueError(f"Candidates are mappings with the event columns, such as item_id, not {candidates[0]!r}.")
+        rows = event_table(candidates, surface=[self._ads_surface(surface)] * count, timestamp=[0] * count)
         return Candidates(
             self._model.banners_on_top(tokenize(self._catalog.fill(rows), self._manifest)), self.model_version
         )
@@ -113,24 +117,22 @@ class Scorer:
 
     def _timelines(self, requests: Sequence[Request]) -> Timelines:
         """Each request's earlier events, and then its context as one more."""
-        now, events, numbers, last_rows = datetime.now(UTC), list[Event](), list[int](), []
+        now, rows = to_micros(datetime.now(UTC)), list[tuple[Event, str, str, int, int | None]]()
         for number, (_, recent, context, _) in enumerate(requests):
-            request = {
-                "timestamp": context.get("timestamp") or now,
-                "surface": self._ads_surface(context.get("surface")),
-            }
-            events += [*recent, {**context, **request}]
-            numbers += [number] * (len(events) - len(numbers))
-            last_rows.append(len(events) - 1)
-        table = event_table(events, user=numbers, clicked_at=list(map(click_time, events)))
-        for name in ("timestamp", "surface"):
-            if table[name].null_count:
-                raise ValueError(f"Every recent event needs a {name}.")
-        times = micros_of(table["timestamp"])
-        wanted = times < times[last_rows][numbers]
-        wanted &= np.asarray(pc.is_in(table["surface"], pa.array(list(self._manifest.surfaces))))
-        wanted[last_rows] = True
-        return Timelines.from_events(self._catalog.fill(table.filter(wanted)))
+            began = read_column([context], "timestamp")[0] or now
+            events, times, clicks = with_clicks(list(recent))
+            surfaces = read_column(events, "surface")
+            if None in surfaces:
+                raise ValueError("Every recent event needs a surface.")
+            rows += [
+                (event, str(number), surface, time, click and max(click, time))
+                for event, surface, time, click in zip(events, surfaces, times, clicks, strict=True)
+                if time < began and surface in self._manifest.surfaces
+            ]
+            rows.append((context, str(number), self._ads_surface(context.get("surface")), began, None))
+        given, *columns = zip(*rows, strict=True)
+        table = event_table(given, **dict(zip(("user", "surface", "timestamp", "clicked_at"), columns, strict=True)))
+        return Timelines.from_events(self._catalog.fill(table))
 
     def _ads_surface(self, surface: str | None) -> str:
         surface = surface or self._manifest.target_surface
