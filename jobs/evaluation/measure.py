@@ -44,7 +44,7 @@ def measure(
 
     def lifts(slices: Mapping[str, pd.Series]) -> dict[str, Lift]:
         return {
-            name: lift(test[rows], before[rows], after[rows])
+            name: lift(test[rows], before[:, rows], after[:, rows])
             for name, rows in slices.items()
             if test["clicked"][rows].sum() >= MIN_CLICKS_IN_A_SLICE
             and test["user"][rows].nunique() >= MIN_USERS_IN_A_SLICE

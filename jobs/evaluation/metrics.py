@@ -38,18 +38,27 @@ class Quality:
 
 
 def lift(impressions: pd.DataFrame, before: Floats, after: Floats) -> Lift:
-    """The interval resamples users, since one user's impressions rise and fall together."""
+    """`before` and `after` have a row of probabilities for each of a ranker's fits, and their mean is the ranker's.
+
+    The interval has two parts. Users are resampled, since one user's impressions rise and fall together. And each fit
+    left out a share of the users, so the fits' disagreement is a jackknife estimate of the luck in fitting. Without
+    that part a feature of pure noise seems to matter one time in five.
+    """
     clicked, (user, users) = impressions["clicked"].to_numpy(), pd.factorize(impressions["user"])
     # Users come in no order that matters, so resampling groups of them gives the same interval for less work.
     group = user % MOST_GROUPS
-    saved, clicks = np.bincount(group, _losses(clicked, before) - _losses(clicked, after)), np.bincount(group, clicked)
+    saved = np.bincount(group, _losses(clicked, before.mean(0)) - _losses(clicked, after.mean(0)))
+    clicks = np.bincount(group, clicked)
     drawn = np.random.default_rng(0).integers(0, len(saved), (RESAMPLES, len(saved)))
-    low, high = np.percentile(100 * saved[drawn].sum(axis=1) / clicks[drawn].sum(axis=1).clip(1), [2.5, 97.5]).tolist()
-    return Lift(float(100 * saved.sum() / clicks.sum()), low, high, len(clicked), int(clicks.sum()), len(users))
+    resampled = 100 * saved[drawn].sum(1) / clicks[drawn].sum(1).clip(1)
+    by_fit = 100 * (_losses(clicked, before) - _losses(clicked, after)).sum(1) / clicks.sum()
+    percent = float(100 * saved.sum() / clicks.sum())
+    margin = 1.96 * float(np.sqrt(resampled.var() + (len(by_fit) - 1) * by_fit.var()))
+    return Lift(percent, percent - margin, percent + margin, len(clicked), int(clicks.sum()), len(users))
 
 
-def quality(impressions: pd.DataFrame, probability: Floats) -> Quality:
-    clicked = impressions["clicked"].to_numpy()
+def quality(impressions: pd.DataFrame, by_fit: Floats) -> Quality:
+    clicked, probability = impressions["clicked"].to_numpy(), by_fit.mean(0)
     clicks, ranks = int(clicked.sum()), pd.Series(probability).rank().to_numpy()
     tenths = np.array_split(np.argsort(probability, kind="stable"), CALIBRATION_BINS)
     return Quality(

@@ -39,10 +39,10 @@ class Ranker:
             raise JobError(f"CatBoost cannot be fitted. Check [evaluate] in the config. It says: {error}") from None
 
     def probabilities(self, prediction: Floats | None = None) -> Floats:
-        """On the later half; with `prediction` in place of the one that it was given, if any."""
+        """Each fit's, on the later half; with `prediction` in place of the one that it was given, if any."""
         features = self._sample.features[self._sample.tested]
         pool = _pool(_beside(features, self._prediction if prediction is None else prediction))
-        return np.asarray(np.mean([fit.predict_proba(pool)[:, 1] for fit in self._fits], axis=0))
+        return np.stack([fit.predict_proba(pool)[:, 1] for fit in self._fits])
 
     def importances(self) -> dict[str, float]:
         """Each feature's percentage of the movement in the ranker's output, highest first."""

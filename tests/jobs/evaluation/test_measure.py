@@ -18,6 +18,7 @@ from longhist.jobs.evaluation.counters import count_before
 from longhist.jobs.evaluation.measure import measure
 from longhist.jobs.evaluation.metrics import lift, quality
 from longhist.jobs.evaluation.page import render
+from longhist.jobs.evaluation.ranker import Ranker
 from longhist.jobs.evaluation.sample import TooFewImpressionsError, draw_sample
 from longhist.model.history import EVENT_SCHEMA, Timelines
 from longhist.model.version import SIZES, Manifest
@@ -137,7 +138,7 @@ def test_cap_takes_whole_users_and_says_so():
 
 def test_lift_is_equation_6_and_auc_counts_ties_as_half():
     rows = pd.DataFrame({"clicked": [True, False, False, True] * 5, "user": range(20)})
-    before, after = np.full(20, 0.5), np.tile([0.8, 0.2, 0.5, 0.5], 5)
+    before, after = np.full((1, 20), 0.5), np.tile([0.8, 0.2, 0.5, 0.5], (1, 5))
     assert lift(rows, before, after).percent == pytest.approx(100 * np.log(0.8 / 0.5))
     assert quality(rows, after).auc == pytest.approx(0.875)
     assert quality(rows, before).log_loss == pytest.approx(np.log(2))
@@ -150,7 +151,7 @@ def test_interval_is_as_wide_as_the_spread_between_users_not_impressions(users):
     def draw(copies):
         clicked, after = np.repeat(rng.random(users) < 0.5, copies), np.repeat(rng.uniform(0.4, 0.6, users), copies)
         rows = pd.DataFrame({"clicked": clicked, "user": np.repeat(np.arange(users), copies)})
-        return lift(rows, np.full(len(rows), 0.5), after)
+        return lift(rows, np.full((1, len(rows)), 0.5), after[None])
 
     found, deviation = draw(copies=20), 100 * 2 * np.std(np.log(2 * rng.uniform(0.4, 0.6, 10**5))) / users**0.5
     assert found.high - found.low == pytest.approx(2 * 1.96 * deviation, rel=0.2)
@@ -162,7 +163,7 @@ def test_true_chances_lift_the_ranker_and_noise_does_not():
     truth = column(sample, log, "chance")
     noise = np.random.default_rng(1).permutation(truth)
     report = report_on(sample, truth, aged={timedelta(days=9): noise[sample.tested]}, variants={"runtime_only": noise})
-    best = lift(sample.test, np.full(sample.tested.sum(), truth.mean()), truth[sample.tested]).percent
+    best = lift(sample.test, np.full((1, sample.tested.sum()), truth.mean()), truth[None, sample.tested]).percent
     assert 0 < report.lift.low < best < report.lift.high * 1.2
     assert report.ablations["runtime_only"].low < 0 < report.ablations["runtime_only"].high
     assert report.by_vector_age["9 days"].percent < 0 < report.by_vector_age["2 days"].percent
@@ -177,6 +178,18 @@ def test_counters_find_nothing_in_coin_flips_shared_within_a_request_but_a_leak_
     report = report_on(sample, column(sample, log.assign(leak=leak), "leak"))
     assert report.baseline.auc == pytest.approx(0.5, abs=0.06)
     assert report.lift.low > 50
+
+
+@pytest.mark.slow
+def test_interval_holds_zero_at_least_19_times_in_20_for_a_prediction_of_pure_noise():
+    missed = 0
+    for seed in range(100, 200):
+        log = impressions(seed)
+        sample = sample_of(log)
+        noise = column(sample, log.assign(noise=np.random.default_rng(seed + 1000).random(2000)[log.request]), "noise")
+        found = lift(sample.test, Ranker(sample, {}).probabilities(), Ranker(sample, {}, noise).probabilities())
+        missed += not found.low <= 0 <= found.high
+    assert missed <= 5
 
 
 def test_too_few_impressions_are_refused_with_the_counts():
