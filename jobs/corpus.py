@@ -71,7 +71,7 @@ def survey(pinned: PinnedTimelines, manifest: Manifest, until: datetime | None) 
 
 
 def share_of(pinned: PinnedTimelines, rank: int, processes: int) -> Corpus:
-    """Pieces of about a chunk, so that memory does not grow with the data. A range of slots is a random set of users."""
+    """In pieces of about a chunk, so that memory stays bounded. A range of slots is a random set of users."""
     pieces = slots.split(processes * (1 + pinned.rows // (processes * CHUNK_ROWS)))[rank::processes]
 
     def corpus(rng: np.random.Generator) -> Iterator[Timelines]:

@@ -82,6 +82,7 @@ class Block(nn.Module):
         super().__init__()
         self.heads = size.heads
         self.attention_norm, self.feed_forward_norm = nn.RMSNorm(size.width, 1e-6), nn.RMSNorm(size.width, 1e-6)
+        self.sharpness = nn.Parameter(torch.full((size.heads, 1), -1.5))
         self.query: nn.Module = nn.Linear(size.width, size.width, bias=False)
         self.key_value: nn.Module = nn.Linear(size.width, 2 * size.width, bias=False)
         self.out: nn.Module = nn.Linear(size.width, size.width, bias=False)
@@ -95,8 +96,8 @@ class Block(nn.Module):
         normed_KD = self.attention_norm(x_KD)
         q_QHC = self.query(normed_KD[queries]).unflatten(1, (self.heads, -1))
         k_KHC, v_KHC = self.key_value(normed_KD).unflatten(1, (2, self.heads, -1)).unbind(1)
-        # With no gains on them, normalised queries and keys keep every logit within ±√C.
-        return _of_length(q_QHC, math.sqrt(q_QHC.shape[-1])), _of_length(k_KHC, 1), v_KHC
+        # Normalised queries and keys, with a gain below 1, keep every logit within ±√C.
+        return _of_length(q_QHC, self.sharpness.sigmoid() * math.sqrt(q_QHC.shape[-1])), _of_length(k_KHC, 1), v_KHC
 
     def mix(self, x_QD: Tensor, attended_QHC: Tensor) -> Tensor:
         x_QD = x_QD + self.out(attended_QHC.flatten(1))
@@ -200,5 +201,5 @@ class Model(nn.Module):
         return banners_EW
 
 
-def _of_length(x: Tensor, length: float) -> Tensor:
+def _of_length(x: Tensor, length: Tensor | float) -> Tensor:
     return x * (length / (torch.linalg.vector_norm(x, dim=-1, keepdim=True) + 1e-6))

@@ -189,6 +189,6 @@ def pack(sizes: Ints, budget: int) -> list[int]:
 
 def _search(group: Ints, value: Ints, asked_group: Ints, asked_value: Ints, side: str) -> Ints:
     """`searchsorted` for pairs that are sorted by group and then by value."""
-    scale, span = np.sort(value), len(value) + 1
+    scale, span = np.sort(value), np.int64(len(value) + 1)
     asked = np.searchsorted(scale, asked_value, "left" if side == "left" else "right")
     return np.searchsorted(group * span + np.searchsorted(scale, value), asked_group * span + asked)

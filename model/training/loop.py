@@ -77,19 +77,27 @@ class Training:
 class Stepper:
     def __init__(self, objective: nn.Module, manifest: Manifest, recipe: Recipe, device: torch.device) -> None:
         self._objective, self._manifest, self._recipe, self._device = objective, manifest, recipe, device
-        self._dtype = training_dtype(manifest, device)
+        self.dtype = training_dtype(manifest, device)
         tables: list[nn.Parameter] = []
         for module in objective.modules():
             if isinstance(module, Encoder):
-                use_tuned_attention(module, self._dtype)
+                use_tuned_attention(module, self.dtype)
             elif isinstance(module, Embeddings):
                 tables += [module.ids, module.terms]
         others = [
             weight for weight in objective.parameters() if weight.numel() and all(weight is not t for t in tables)
         ]
         self._weights = tables + others
-        groups = [{"params": tables, "scale": recipe.table_learning_rate}, {"params": others, "scale": 1.0}]
-        self.optimizer = torch.optim.Adam(groups, fused=True)
+        groups = [
+            {
+                "params": tables,
+                "scale": recipe.table_learning_rate,
+                "eps": recipe.table_eps,
+                "weight_decay": recipe.table_decay,
+            },
+            {"params": others, "scale": 1.0},
+        ]
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
         for weight in self._weights:
             weight.grad = torch.zeros_like(weight)
 
@@ -98,7 +106,7 @@ class Stepper:
         self.optimizer.zero_grad(set_to_none=False)
         losses: Losses = {}
         if batch is not None:
-            with torch.autocast(self._device.type, self._dtype, enabled=self._dtype != torch.float32):
+            with torch.autocast(self._device.type, self.dtype, enabled=self.dtype != torch.float32):
                 losses = self._objective(batch, fields_of(batch, self._manifest, self._recipe.id_dropout, rng))
         if losses:
             torch.stack(list(losses.values())).sum().backward()

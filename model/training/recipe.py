@@ -18,6 +18,10 @@ class Recipe:
     pretrain_epochs: int = 1
     finetune_epochs: int = 3
     id_dropout: float = 0.0
+    weight_decay: float = 0.0
+    table_decay: float = 0.0
+    table_eps: float = 1e-8
+    anneal: bool = False
     seed: int = 0
 
     def fitted_to(self, tokens: int) -> Self:
@@ -26,6 +30,8 @@ class Recipe:
 
     def rate_at(self, progress: float) -> float:
         """Halved three times, a fifth of the stage apart."""
+        if self.anneal:
+            return self.learning_rate * max(0.01, min(1, 30 * progress, 1.3 * (1 - progress)))
         return float(self.learning_rate / 2 ** sum(progress >= point for point in (0.4, 0.6, 0.8)))
 
 
