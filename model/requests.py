@@ -117,13 +117,14 @@ def _position(value: Any) -> int | None:
 
 
 def _features(value: Any) -> list[str] | None:
-    if type(value) is not list:
-        if isinstance(value, Mapping):
-            value = [f"{key}={item}" for key, item in value.items()]
-        elif not isinstance(value, tuple | set | np.ndarray):
-            text = (_text(value) or "").strip(" ")
-            value = json.loads(text) if text.startswith("[") else [text]
-    return list(dict.fromkeys(filter(None, [None if item is None else _text(item) for item in value]))) or None
+    if not isinstance(value, (list, tuple, set, np.ndarray)):
+        if type(value) is not str and isinstance(value, Mapping):
+            return _features([f"{key}={item}" for key, item in value.items()])
+        text = (_text(value) or "").strip(" ")
+        if not text.startswith("["):
+            return [text] if text else None
+        value = json.loads(text)
+    return list(dict.fromkeys([text for item in value if item is not None and (text := _text(item))])) or None
 
 
 def _embedding(value: Any) -> np.ndarray | None:
