@@ -1,5 +1,6 @@
-"""The feature store beside Feast, on one Redis: writes, memory, `get`, and `get_many` of 100.
+"""The feature store beside Feast, on one Redis: `publish`, memory, `get`, and `get_many` of 100.
 
+`publish` reads its vectors from the Delta table and checks that Redis holds them all; Feast is handed a data frame.
 Feast pins other versions of our libraries, so it runs from an environment of its own:
 
     python -m venv build/feast && build/feast/bin/pip install 'feast[redis,glide]'
@@ -13,17 +14,22 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 import click
 import numpy as np
+import pyarrow as pa
 import redis
 
-from longhist.featurestore import Served, StoreWriter, VectorStore, digest
+from longhist.featurestore import VectorStore
+from longhist.jobs.config import Config, load_config
+from longhist.jobs.publish import publish
+from longhist.jobs.warehouse import Warehouse, slots
+from longhist.jobs.warehouse.vectors import VECTOR_CHUNK_ROWS, VECTOR_SCHEMA
+from longhist.model.version import SIZES, Manifest
 
-VERSION = "20270102-101010-123abcd"
 PEERS = {
     "feast": {},
     # Faster, at a price that we do not pay: it no longer checks that a write is newer than what it replaces.
@@ -40,21 +46,35 @@ def waits(call: Callable[[Any], object], arguments: Sequence[object]) -> list[fl
     return seconds
 
 
-def ours(server: redis.Redis, url: str, users: int, reads: int) -> dict[str, Any]:
-    rng = np.random.default_rng(0)
-    names = [f"puid:{number}" for number in range(users)]
-    vectors = rng.standard_normal((users, 1024)).astype(np.float16)
-    cutoff = time.time_ns() // 1000 - 3 * 86_400_000_000
-    header = {"cutoff": cutoff, "timelines_version": 1, "last_event_at": cutoff - 1, "fingerprint": np.arange(users)}
+def encoded_warehouse(folder: Path, url: str, names: list[str]) -> tuple[Config, Warehouse]:
+    """One that serves a version of the paper's width, with a random vector for each user."""
+    (folder / "longhist.toml").write_text(f'[redis]\nurl = "{url}"\n[surfaces]\nfeed = "ads"\n')
+    config = load_config(folder / "longhist.toml")
+    warehouse, cutoff = Warehouse(config), datetime.now(UTC) - timedelta(days=3)
+    (folder / "model").mkdir()
+    manifest = Manifest(surfaces={"feed": "ads"}, target_surface="feed", lag=timedelta(days=2), size=SIZES["paper"])
+    manifest.write(folder / "model")
+    warehouse.rollout.record("promote", warehouse.models.add(folder / "model").model_version)
 
-    memory = server.info("memory")["used_memory"]
-    start = time.perf_counter()
-    with StoreWriter(url, warehouse="benchmark") as writer:
-        writer.announce(1, {VERSION: Served(timedelta(days=2), 1024)}, VERSION)
-        with writer.begin(VERSION) as publication:
-            publication.write(list(map(digest, names)), vectors, **header)
-            publication.complete()
-    figures: dict[str, Any] = {"writes_per_second": users / (time.perf_counter() - start)}
+    vectors = np.random.default_rng(0).standard_normal((len(names), manifest.width)).astype(np.float16)
+    same = {"state": "encoded", "cutoff": cutoff, "timelines_version": 1, "written_at": datetime.now(UTC)}
+    same |= {"last_event_at": cutoff - timedelta(days=1)}
+    columns = {"slot": slots.of(names), "user": names, "fingerprint": np.arange(len(names))}
+    columns |= {name: [value] * len(names) for name, value in same.items()} | {"vector": list(map(bytes, vectors))}
+    rows = pa.table(columns, VECTOR_SCHEMA).sort_by("slot")
+    chunks = (rows.slice(start, VECTOR_CHUNK_ROWS) for start in range(0, len(rows), VECTOR_CHUNK_ROWS))
+    warehouse.vectors.table.commit(warehouse.vectors.folder(manifest.model_version).write(chunks))
+    return config, warehouse
+
+
+def ours(server: redis.Redis, url: str, users: int, reads: int) -> dict[str, Any]:
+    rng, names = np.random.default_rng(0), [f"puid:{number}" for number in range(users)]
+    with tempfile.TemporaryDirectory() as folder:
+        config, warehouse = encoded_warehouse(Path(folder), url, names)
+        memory = server.info("memory")["used_memory"]
+        start = time.perf_counter()
+        written = publish(config, warehouse).written
+        figures: dict[str, Any] = {"writes_per_second": written / (time.perf_counter() - start)}
     figures["bytes_per_user"] = (server.info("memory")["used_memory"] - memory) / users
 
     with VectorStore.from_url(url) as store:
@@ -85,7 +105,7 @@ def ratios(longhist: dict[str, float], peer: dict[str, float]) -> dict[str, floa
 
 @click.command(help=__doc__)
 @click.option("--feast-python", type=click.Path(exists=True), default="build/feast/bin/python")
-@click.option("--users", default=20_000)
+@click.option("--users", default=50_000)
 @click.option("--reads", default=3_000)
 @click.option("--rounds", default=3)
 def main(feast_python: str, users: int, reads: int, rounds: int) -> None:

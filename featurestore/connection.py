@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from longhist.featurestore.address import Address
@@ -13,15 +13,32 @@ Command = tuple[str | bytes | int, ...]
 class Endpoint:
     """What the blocking and the asyncio connection share. Neither connects until it is used."""
 
+    _for_asyncio = False
+
     def __init__(self, url: str, timeout: float) -> None:
         # redis-py takes 0.2 s to import, which DAG files and jobs that only name users by digest need not pay.
         from longhist.featurestore import clients
 
         self.address = Address.parse(url)
         self.clustered = self.address.topology == "cluster"
-        self._connect = partial(clients.connect, self.address, timeout)
+        self._connect = partial(clients.connect, self.address, timeout, for_asyncio=self._for_asyncio)
         self._explain = partial(clients.explain, self.address)
         self._failures, self._passing = clients.FAILURES, clients.PASSING
+        self._opened: Any = None
+
+    @property
+    def _client(self) -> Any:
+        # No lock: in an outage, threads would queue behind each other's timeouts.
+        if (client := self._opened) is None:
+            client = self._opened = self._connect()
+        return client
+
+    def _clients_to_close(self) -> list[Any]:
+        client, self._opened = self._opened, None
+        if client is None:
+            return []
+        is_managed = self.address.topology == "sentinel"
+        return [client, *(client.connection_pool.sentinel_manager.sentinels if is_managed else ())]
 
     @staticmethod
     def _queue(client: Any, commands: Sequence[Command]) -> Any:
@@ -44,10 +61,6 @@ class Connection(Endpoint):
         super().__init__(url, timeout)
         self._patience = 0 if self.address.topology == "single" else patience
         self._has_answered = False
-
-    @cached_property
-    def _client(self) -> Any:
-        return self._connect(for_asyncio=False)
 
     def call(self, *command: str | bytes | int, **options: object) -> Any:
         try:
@@ -95,7 +108,7 @@ class Connection(Endpoint):
 
     def close(self) -> None:
         """Drop the connections. The next command finds the primaries anew."""
-        if client := vars(self).pop("_client", None):
+        for client in self._clients_to_close():
             client.close()
 
     def _attempt(self, commands: Sequence[Command]) -> list[Any]:
@@ -106,9 +119,7 @@ class Connection(Endpoint):
 
 
 class AsyncConnection(Endpoint):
-    @cached_property
-    def _client(self) -> Any:
-        return self._connect(for_asyncio=True)
+    _for_asyncio = True
 
     async def call(self, *command: str | bytes | int) -> Any:
         try:
@@ -127,5 +138,5 @@ class AsyncConnection(Endpoint):
             raise self._explain(error) from None
 
     async def close(self) -> None:
-        if client := vars(self).pop("_client", None):
+        for client in self._clients_to_close():
             await client.aclose()

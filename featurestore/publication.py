@@ -3,6 +3,7 @@
 import secrets
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from enum import IntEnum
 from typing import Self
 
@@ -114,18 +115,24 @@ class VersionWriter:
     ) -> Outcomes:
         claim, keys, version = self._claim, self._claim.keys, self._version
         outcomes = np.full(len(users), Outcome.NOT_FINITE, np.uint8)
+
+        def send(share: NDArray[np.intp]) -> None:
+            for rows, spans in _trips(users, share, USERS_PER_SCRIPT):
+                names = keys.records(version, users[rows])
+                records = pack(fields[rows], None if halves is None else halves[rows])
+                scripts = []
+                for partition, span in spans:
+                    touched = [keys.covered(version, partition), keys.progress(version, partition, self._name)]
+                    touched += names[span]
+                    arguments: Command = (version, claim.expiry_ms, self._next_step(partition), *records[span])
+                    scripts.append(claim.script("write", partition, touched, *arguments, even_when_full=even_when_full))
+                outcomes[rows] = np.frombuffer(b"".join(claim.run(scripts, version)), np.uint8)
+
         sound = np.arange(len(users)) if halves is None else np.flatnonzero(_finite(halves))
-        for rows, spans in _trips(users, sound, USERS_PER_SCRIPT):
-            names = keys.records(version, users[rows])
-            records = pack(fields[rows], None if halves is None else halves[rows])
-            scripts = []
-            for partition, span in spans:
-                marks = [keys.covered(version, partition), keys.progress(version, partition, self._name)]
-                arguments: Command = (version, claim.expiry_ms, self._next_step(partition), *records[span])
-                scripts.append(
-                    claim.script("write", partition, marks + names[span], *arguments, even_when_full=even_when_full)
-                )
-            outcomes[rows] = np.frombuffer(b"".join(claim.run(scripts, version)), np.uint8)
+        shares = min(8, len(sound) // 1000 + 1)
+        # One thread packs while Redis works for the other. A partition is in one share, so its steps stay in order.
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(send, [sound[users[sound, 0] % shares == share] for share in range(shares)]))
         self._sent(users, outcomes)
         return outcomes
 

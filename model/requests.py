@@ -124,7 +124,7 @@ def _features(value: Any) -> list[str] | None:
         if not text.startswith("["):
             return [text] if text else None
         value = json.loads(text)
-    return list(dict.fromkeys([text for item in value if item is not None and (text := _text(item))])) or None
+    return list(dict.fromkeys([name for item in value if item is not None and (name := _text(item))])) or None
 
 
 def _embedding(value: Any) -> np.ndarray | None:

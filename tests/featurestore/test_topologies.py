@@ -67,13 +67,28 @@ def cluster(shared_cluster):
     return shared_cluster
 
 
-def test_documented_permissions_are_enough_over_tls_with_client_certificates(start, tmp_path):
+@pytest.mark.parametrize("scheme", ["rediss", "rediss+sentinel", "rediss+cluster"])
+def test_everything_works_over_tls_with_client_certificates(start, tmp_path, scheme):
     key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
     request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*request.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    files = [f"tls-key-file {key}", f"tls-cert-file {certificate}", f"tls-ca-cert-file {certificate}"]
-    start(f"tls-port {port}", *files, *DOCUMENTED_USERS)
-    url = f"rediss://127.0.0.1:{port}?ssl_certfile={certificate}&ssl_keyfile={key}"
+    tls = [f"tls-key-file {key}", f"tls-cert-file {certificate}", f"tls-ca-cert-file {certificate}"]
+    settings, where = [f"tls-port {port}", *tls, *DOCUMENTED_USERS], f"127.0.0.1:{port}?"
+    if scheme == "rediss+cluster":
+        clustered = ["cluster-enabled yes", "tls-cluster yes", f"cluster-port {free_port()}"]
+        node = start(*settings, *clustered, "cluster-announce-ip 127.0.0.1").client
+        node.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
+        wait_until(lambda: b"cluster_state:ok" in node.execute_command("CLUSTER", "INFO"))
+    else:
+        start(*settings)
+    if scheme == "rediss+sentinel":
+        watch = [f"sentinel monitor vectors 127.0.0.1 {port} 1", "tls-replication yes", "user asker on >pw +sentinel"]
+        start(f"tls-port {(sentinel := free_port())}", *tls, *watch, sentinel=True).client.execute_command(
+            "ACL", "SETUSER", "default", "off"
+        )
+        where = f"127.0.0.1:{sentinel}/vectors?sentinel_username=asker&sentinel_password=pw&"
+
+    url = f"{scheme}://{where}ssl_certfile={certificate}&ssl_keyfile={key}"
     use_everything(*logins(f"{url}&ssl_ca_certs={certificate}"))
     with pytest.raises(RedisUnavailableError, match="certificate verify failed"):
         VectorStore.from_url(url, timeout=10).get(USERS[0])
