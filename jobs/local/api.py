@@ -30,6 +30,12 @@ class TaskRun:
     error: str | None
     log: Path | None
 
+    def __str__(self) -> str:
+        fields = (self.report or {}).items()
+        counts = [f"{name} {n:,}" for name, n in fields if type(n) is int and n and not name.endswith("_version")]
+        ran = f"{self.seconds:>5.0f} s  {', '.join(counts)}" if self.tries else ""
+        return f"{self.task:<11}{self.state:<9}{ran}".rstrip()
+
 
 @dataclass(frozen=True)
 class DagRun:
@@ -47,14 +53,7 @@ class DagRun:
         return {task.task: task for task in self.tasks}[task_id]
 
     def __str__(self) -> str:
-        lines = [f"{self.dag}: {self.state} in {self.seconds:.0f} s"]
-        for task in self.tasks:
-            counts = (
-                f"{name} {value:,}" for name, value in (task.report or {}).items() if type(value) is int and value
-            )
-            ran = f"{task.seconds:>5.0f} s  {', '.join(counts)}" if task.tries else ""
-            lines.append(f"  {task.task:<11}{task.state:<9}{ran}".rstrip())
-        return "\n".join(lines)
+        return "\n".join([f"{self.dag}: {self.state} in {self.seconds:.0f} s", *(f"  {task}" for task in self.tasks)])
 
 
 class Api:

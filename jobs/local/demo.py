@@ -29,7 +29,7 @@ from longhist.model import Scorer
 
 log = logging.getLogger(__name__)
 
-USERS, DAYS, MEAN_EVENTS = 600, 60, 300
+USERS, DAYS, MEAN_EVENTS = 500, 40, 250
 NEW_DAYS = 4
 """The newest logs arrive after training, for the daily DAG to find."""
 CANDIDATES = 6
