@@ -34,7 +34,7 @@ def user_counters(timelines: Timelines, rows: Ints, cutoffs: Ints, on_target: In
         | counts("user", owner, on_target)
         | counts("user, last day", owner, on_target, 24 * HOUR)
         | counts("user, last hour", owner, on_target, HOUR)
-        | counts("user, all ads surfaces", owner, on_ads)
+        | counts("user, all ads", owner, on_ads)
         | counts("user and item", user_and_item, on_ads)
     )
 

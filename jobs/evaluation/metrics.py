@@ -53,8 +53,9 @@ def lift(impressions: pd.DataFrame, before: Floats, after: Floats) -> Lift:
     resampled = 100 * saved[drawn].sum(1) / clicks[drawn].sum(1).clip(1)
     by_fit = 100 * (_losses(clicked, before) - _losses(clicked, after)).sum(1) / clicks.sum()
     percent = float(100 * saved.sum() / clicks.sum())
-    margin = 1.96 * float(np.sqrt(resampled.var() + (len(by_fit) - 1) * by_fit.var()))
-    return Lift(percent, percent - margin, percent + margin, len(clicked), int(clicks.sum()), len(users))
+    luck = 1.96 * np.sqrt((len(by_fit) - 1) * by_fit.var())
+    below, above = np.hypot(np.percentile(resampled, [2.5, 97.5]) - percent, luck).tolist()
+    return Lift(percent, percent - below, percent + above, len(clicked), int(clicks.sum()), len(users))
 
 
 def quality(impressions: pd.DataFrame, by_fit: Floats) -> Quality:
