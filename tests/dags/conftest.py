@@ -5,7 +5,8 @@ import tempfile
 
 import pytest
 
-# Importing Airflow writes to its home.
+# Importing Airflow writes to its home, and takes over logging for every other test too.
+os.environ["AIRFLOW__LOGGING__LOGGING_LEVEL"] = "WARNING"
 os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-")
 atexit.register(shutil.rmtree, os.environ["AIRFLOW_HOME"], ignore_errors=True)
 

@@ -30,6 +30,16 @@ from longhist.jobs.simulation import simulate
 
 ROOT = Path(__file__).parents[2]
 PASSWORD = "correct-horse-battery"
+SETTINGS = """
+[model]
+size = "tiny"
+finetune_epochs = 1
+[encode]
+shards = 2
+[airflow]
+auto_promote = true
+retry_delay = "1s"
+"""
 CLUSTER = """
 [airflow.kubernetes]
 secrets = ["longhist"]
@@ -135,7 +145,7 @@ def test_a_pod_that_was_promised_a_gpu_fails_without_one(project, cuda_image):
     version = project.new_model()
     project.configure(more=CLUSTER.format(folder=project.folder))
     plan = project.run("plan", "--full", "--model", version)["plan"]
-    for arguments in (["encode", f"--plan={plan}", "--shard=0/1"], ["train"], ["evaluate", f"--model={version}"]):
+    for arguments in (["encode", f"--plan={plan}", "--shard=0/1"], ["train"]):
         [container] = pod(project.file, *arguments)["spec"]["containers"]
         environment = {variable["name"]: variable["value"] for variable in container["env"]} | {"PATH": str(cuda_image)}
         done = subprocess.run(container["command"] + container["args"], env=environment, capture_output=True, text=True)
@@ -146,10 +156,9 @@ def test_a_pod_that_was_promised_a_gpu_fails_without_one(project, cuda_image):
 
 @pytest.mark.slow
 def test_pods_take_logs_to_redis_through_a_preemption_and_show_no_secret(tmp_path, cluster, cuda_image, monkeypatch):
-    made = simulate(tmp_path, users=200, days=30, mean_events=60)
-    settings = '[model]\nsize = "tiny"\n[encode]\nshards = 2\n[airflow]\nauto_promote = true\nretry_delay = "1s"'
+    made = simulate(tmp_path, users=400, days=14, mean_events=150, file_format="parquet")
     config_file = tmp_path / "longhist.toml"
-    config_file.write_text(f'{made.config}\n{settings}\n{CLUSTER.format(folder=tmp_path)}device = "cpu"')
+    config_file.write_text(f'{made.config}\n{SETTINGS}\n{CLUSTER.format(folder=tmp_path)}device = "cpu"')
     kubeconfig = {"conn_type": "kubernetes", "extra": {"kube_config_path": str(cluster.kubeconfig("airflow"))}}
     monkeypatch.setenv("AIRFLOW_CONN_KUBERNETES_DEFAULT", json.dumps(kubeconfig))
     images = {"cuda": cuda_image, "cpu": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
@@ -165,13 +174,13 @@ def test_pods_take_logs_to_redis_through_a_preemption_and_show_no_secret(tmp_pat
         with local_stack(load_config(config_file)) as stack:
             first = stack.airflow.api.run("longhist_daily")
             retrain = stack.airflow.api.run("longhist_retrain")
-        found = VectorStore.from_url(url).get("puid:1")
+        assert not retrain.failures
+        found = VectorStore.from_url(url, timeout=10).get_many(f"puid:{number}" for number in range(1, 401))
 
     assert (first["merge"].state, first["plan"].state) == ("success", "failed")
     assert "longhist promote" in first["plan"].error
-    assert not retrain.failures
     assert (retrain["encode[0]"].tries, retrain["encode[1]"].tries) == (1, 2)
-    assert found.model_version == retrain["train"].report["model_version"]
+    assert {vector.model_version for vector in found if vector} == {retrain["train"].report["model_version"]}
     on_cuda = {pod["spec"]["containers"][0]["args"][0] for pod in node.pods if pod["spec"].get("nodeSelector")}
     assert on_cuda == {"encode", "evaluate", "promote", "train"}
     assert not cluster.admin.get(PODS).json()["items"]

@@ -2,18 +2,21 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 from processes import await_death
 
 from longhist.jobs.config import load_config
-from longhist.jobs.errors import JobError
+from longhist.jobs.errors import JobError, UsageError
+from longhist.jobs.local.demo import run_demo
 from longhist.jobs.local.scaffold import init
 from longhist.jobs.local.servers import local_redis, serve, wait_until
 from longhist.jobs.local.stack import sole_use
 
-SYSTEM_PACKAGES = Path(__file__).parents[3] / "scripts" / "system-packages"
+ROOT = Path(__file__).parents[3]
+SYSTEM_PACKAGES = ROOT / "scripts" / "system-packages"
 
 
 def test_a_tethered_process_and_its_children_die_with_a_parent_that_is_killed():
@@ -92,3 +95,18 @@ def test_system_packages_names_what_it_cannot_install(tmp_path, java, manager, c
     done = subprocess.run([SYSTEM_PACKAGES], env={"PATH": str(tmp_path)}, capture_output=True, text=True)
     assert done.returncode == 1
     assert done.stderr.endswith(f"Run: {command}\n")
+
+
+def test_a_wheel_would_hold_every_package():
+    """An editable install finds a package that pyproject.toml leaves out, so no other test would notice."""
+    layout = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]
+    inits = [file for folder in layout["package-dir"].values() for file in (ROOT / folder).rglob("__init__.py")]
+    assert {".".join(["longhist", *file.parent.relative_to(ROOT).parts]) for file in inits} == set(layout["packages"])
+
+
+def test_the_demo_refuses_a_folder_that_holds_other_files(tmp_path):
+    (tmp_path / "logs").mkdir()
+    (tmp_path / "logs" / "mine.csv").write_text("mine")
+    with pytest.raises(UsageError, match="not an earlier demo's"), run_demo(tmp_path):
+        pass
+    assert [file.name for file in tmp_path.rglob("*")] == ["logs", "mine.csv"]
