@@ -2,25 +2,66 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := dags featurestore jobs model
 
-.PHONY: install lint test
+.PHONY: bench bench-gpu demo install lint system test test-faults up
+
+demo: install system
+	$(BIN)/longhist demo .demo
+
+up: install system
+	$(BIN)/longhist demo .demo --keep-running
+
+test: install system
+	$(BIN)/pytest -m 'not slow'
+
+# Kills, outages, clusters and S3. Tests whose server is missing say so, and are skipped.
+test-faults: install system .tools
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m slow
+
+# mypy and import-linter do not follow setuptools' package-dir, so they read the folders through links.
+lint: install build/src/longhist
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	MYPYPATH=build/src $(BIN)/mypy -p longhist
+	PYTHONPATH=build/src $(BIN)/lint-imports
+
+bench: install system build/feast
+	$(BIN)/python benchmarks/encoder.py 1560 --tokens 3120
+	$(BIN)/python benchmarks/encoder.py 8192
+	$(BIN)/python benchmarks/encoder.py mix
+	$(BIN)/python benchmarks/encoder.py short --tokens 4000
+	$(BIN)/python benchmarks/encoder.py mix --train --tokens 3600
+	$(BIN)/python benchmarks/ingest.py
+	$(BIN)/python benchmarks/commands.py
+	$(BIN)/python benchmarks/store.py
+	$(BIN)/python benchmarks/scorer.py
+	$(BIN)/python benchmarks/dag_parsing.py
+	$(BIN)/python benchmarks/click_latency.py
+
+# It installs nothing: $(PYTHON) needs torch, pyarrow, safetensors and pytest.
+bench-gpu: export PYTHONPATH = build/src
+bench-gpu: build/src/longhist
+	$(PYTHON) -m pytest --noconftest -c /dev/null --rootdir . -o pythonpath=tests tests/model/test_inference.py
+	$(PYTHON) benchmarks/encoder.py mix --device cuda --tokens 2000000 --peers sdpa:bfloat16 flex:bfloat16
+	$(PYTHON) benchmarks/encoder.py mix --device cuda --tokens 500000 --peers --train
 
 install: .venv/installed
+
+system:
+	@scripts/system-packages
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-test: install
-	$(BIN)/pytest -m 'not slow'
+.tools:
+	-micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge docker-compose etcd kubernetes-server seaweedfs
 
-# mypy and import-linter do not follow setuptools' package-dir, so they read the folders through links.
+# Feast pins other versions of our libraries.
+build/feast:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet 'feast[redis,glide]'
+
 build/src/longhist:
 	mkdir -p $@
 	for package in $(PACKAGES); do ln -s ../../../$$package $@/$$package; done
-
-lint: install build/src/longhist
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	MYPYPATH=build/src $(BIN)/mypy -p longhist
-	PYTHONPATH=build/src $(BIN)/lint-imports

@@ -96,8 +96,10 @@ class _Display(contextlib.ExitStack):
             self._bar.set_description(progress.stage)
         for name, loss in losses.items():
             self._curves.add_scalar(f"{progress.stage}/{name}", loss, progress.tokens)
-        self._bar.set_postfix(loss=f"{sum(progress.losses.values()):.4f}", refresh=False)
+        # The retrieval losses are only in the curves: they rise at first, while the frequency estimate settles.
+        clicks = ", ".join(f"{name} {loss:.4f}" for name, loss in progress.losses.items() if name.startswith("click"))
+        self._bar.set_postfix_str(clicks, refresh=False)
         self._bar.update(progress.tokens - self._bar.n)
         if self._bar.disable and (tenth := 10 * progress.tokens // total) > self._tenth:
             self._tenth = tenth
-            log.info("%s: %d%%, loss %.4f", progress.stage, min(100, 10 * tenth), sum(progress.losses.values()))
+            log.info("%s: %d%%, losses: %s", progress.stage, min(100, 10 * tenth), clicks)

@@ -47,10 +47,10 @@ class Embeddings(nn.Module):
         def table(rows: int, std: float) -> nn.Parameter:
             return nn.Parameter(torch.empty(rows, manifest.size.input_width).normal_(std=std))
 
-        self.ids = table(manifest.size.id_rows, 0.02)
-        self.terms = table(manifest.size.feature_rows + manifest.size.word_rows, 0.05)
+        self.ids = table(manifest.size.id_rows, 0.002)
+        self.terms = table(manifest.size.feature_rows + manifest.size.word_rows, 0.01)
         self.text = table(manifest.text_width, 0.2)
-        self.hours, self.positions, self.gaps = table(24, 0.02), table(MAX_POSITION, 0.02), table(NO_GAP + 1, 0.05)
+        self.hours, self.positions, self.gaps = table(24, 0.02), table(MAX_POSITION, 0.02), table(NO_GAP + 1, 0.01)
         self.surfaces, self.roles = table(len(manifest.surfaces), 0.2), table(CLICKED + 1, 0.5)
         self.gains = table(CLICKED + 1, 1.0)
 
@@ -85,9 +85,9 @@ class Block(nn.Module):
         self.sharpness = nn.Parameter(torch.full((size.heads, 1), -1.5))
         self.query: nn.Module = nn.Linear(size.width, size.width, bias=False)
         self.key_value: nn.Module = nn.Linear(size.width, 2 * size.width, bias=False)
-        self.out: nn.Module = nn.Linear(size.width, size.width, bias=False)
+        self.out: nn.Module = _quiet(nn.Linear(size.width, size.width, bias=False))
         self.up: nn.Module = nn.Linear(size.width, 4 * size.width, bias=False)
-        self.down: nn.Module = nn.Linear(4 * size.width, size.width, bias=False)
+        self.down: nn.Module = _quiet(nn.Linear(4 * size.width, size.width, bias=False))
 
     def forward(self, x_KD: Tensor, queries: Tensor | slice, attend: Attend) -> Tensor:
         return self.mix(x_KD[queries], attend(*self.project(x_KD, queries)))
@@ -106,13 +106,16 @@ class Block(nn.Module):
 
 
 class Encoder(nn.Module):
-    """A causal transformer. It has ALiBi, or else no positions and a window of earlier tokens for each layer."""
+    """A causal transformer. With a `reach`, each layer sees a window of earlier tokens, and by default no positions."""
 
     def __init__(self, size: Size, layers: int, reach: int | None = None) -> None:
         super().__init__()
         self.channels = size.width // size.heads
         self.window = reach // layers if reach else size.max_tokens
-        self.slopes = [0.0 if reach else 2 ** (-8 * (head + 1) / size.heads) for head in range(size.heads)]
+        self.slopes = [
+            0.0 if reach and not size.runtime_alibi else 2 ** (-8 * (head + 1) / size.heads)
+            for head in range(size.heads)
+        ]
         self.planner: Callable[[Encoder, Tokens], Plan] = plain_plan
         self.widen = nn.Linear(size.input_width, size.width, bias=False)
         self.blocks = nn.ModuleList(Block(size) for _ in range(layers))
@@ -154,7 +157,7 @@ class Tower(nn.Module):
 
     def __init__(self, width: int, out: int) -> None:
         super().__init__()
-        self.crosses = nn.ModuleList(nn.Linear(width, width) for _ in range(2))
+        self.crosses = nn.ModuleList(_quiet(nn.Linear(width, width)) for _ in range(2))
         self.mlp = nn.Sequential(nn.Linear(width, 4 * out), nn.GELU(), nn.Linear(4 * out, out))
 
     def forward(self, first: Tensor) -> Tensor:
@@ -173,11 +176,14 @@ class Towers(nn.Module):
         size, variant = manifest.size, manifest.variant
         self.stand_in = nn.Parameter(torch.zeros(size.width))
         """The offline vector of a user with no history."""
+        self.gate = nn.Parameter(torch.full((size.width,), 0.1))
+        """It starts nearly shut: a vector names its user, and would be learned by heart before it was understood."""
         self.user = Tower(size.width * (variant.has_offline + variant.has_runtime), size.tower_width)
         self.banner = Tower(size.input_width, size.tower_width)
 
     def of_users(self, offline_VD: Tensor | None, runtime_VD: Tensor | None) -> Tensor:
-        users_VW: Tensor = self.user(torch.cat([part for part in (offline_VD, runtime_VD) if part is not None], 1))
+        parts = (None if offline_VD is None else self.gate * offline_VD, runtime_VD)
+        users_VW: Tensor = self.user(torch.cat([part for part in parts if part is not None], 1))
         return users_VW
 
 
@@ -199,6 +205,13 @@ class Model(nn.Module):
         """Section 4.4: every candidate is scored as if it were in the first position."""
         banners_EW: Tensor = self.towers.banner(self.embeddings(fields).item_EI + self.embeddings.positions[0])
         return banners_EW
+
+
+def _quiet(layer: nn.Linear) -> nn.Linear:
+    """A branch that starts small adds little noise to the stream beside it."""
+    for weight in layer.parameters():
+        weight.detach().mul_(0.1)
+    return layer
 
 
 def _of_length(x: Tensor, length: Tensor | float) -> Tensor:

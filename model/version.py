@@ -27,6 +27,8 @@ class Size:
     heads: int = 16
     offline_layers: int = 10
     runtime_layers: int = 5
+    runtime_alibi: bool = False
+    """Narrow models get it: with no positions, they learn poorly which clicks are the latest."""
     tower_width: int = 128
     max_tokens: int = 8192
     id_rows: int = 2**19
@@ -38,10 +40,11 @@ SIZES = {
     "paper": Size(),
     "small": Size(
         input_width=32,
-        width=64,
-        heads=4,
+        width=48,
+        heads=3,
         offline_layers=3,
-        runtime_layers=2,
+        runtime_layers=3,
+        runtime_alibi=True,
         tower_width=32,
         id_rows=2**15,
         feature_rows=2**12,
@@ -53,6 +56,7 @@ SIZES = {
         heads=2,
         offline_layers=2,
         runtime_layers=1,
+        runtime_alibi=True,
         tower_width=16,
         id_rows=2**13,
         feature_rows=2**10,

@@ -15,8 +15,9 @@ from longhist.model.network import Embeddings, Encoder, Model
 from longhist.model.precision import training_dtype, use_tuned_attention
 from longhist.model.training.batches import Batch, Corpus, batches
 from longhist.model.training.checkpoint import Checkpoint, Progress
-from longhist.model.training.objectives import Backbone, Finetuning, Losses, Pretraining, fields_of
+from longhist.model.training.objectives import Backbone, Finetuning, Losses, Pretraining
 from longhist.model.training.recipe import Recipe
+from longhist.model.training.tables import Tables
 from longhist.model.version import Manifest, ModelError
 
 PRETRAINING, FINETUNING = "pre-training", "fine-tuning"
@@ -45,17 +46,24 @@ class Training:
         model = Model(self.manifest).to(self.device)
         backbone.start(model)
         progress = resumed if resumed and resumed.stage == FINETUNING else Progress(FINETUNING)
-        saved = nn.ModuleList([model, backbone.cpu()])
-        self._stage(Finetuning(model), saved, progress, self.recipe.finetune_epochs)
+        tables = Tables(model.embeddings, backbone.uses) if self.recipe.table_rate else None
+        saved = nn.ModuleList(filter(None, [model, backbone.cpu(), tables]))
+        self._stage(Finetuning(model, self.recipe.vector_dropout), saved, progress, self.recipe.finetune_epochs, tables)
+        if tables:
+            tables.finish()
         return model.requires_grad_(False), backbone, progress.losses
 
-    def _stage(self, objective: nn.Module, saved: nn.Module, progress: Progress, epochs: int) -> None:
+    def _stage(
+        self, objective: nn.Module, saved: nn.Module, progress: Progress, epochs: int, tables: Tables | None = None
+    ) -> None:
         stepper = Stepper(objective, self.manifest, self.recipe, self.device)
         if progress.tokens:
             self.checkpoint.restore(saved, stepper.optimizer)
         assert self.manifest.trained_until is not None
         until, rank = to_micros(self.manifest.trained_until), dist.get_rank() if dist.is_initialized() else 0
         while progress.epoch < epochs:
+            if tables and not progress.step:
+                tables.start_epoch()
             seed = [self.recipe.seed, rank, progress.stage == FINETUNING, progress.epoch]
             epoch = batches(self.corpus, self.manifest, until, self.recipe.batch_tokens, np.random.default_rng(seed))
             # A process whose share has run out goes on stepping, with no gradient of its own, until all have.
@@ -65,6 +73,8 @@ class Training:
                 if not tokens:
                     break
                 progress.step, progress.tokens = progress.step + 1, progress.tokens + tokens
+                if tables:
+                    tables.after_step(progress.step)
                 for name, loss in losses.items():
                     progress.losses[name] = 0.98 * progress.losses.get(name, loss) + 0.02 * loss
                 self.on_step(progress, losses)
@@ -76,7 +86,7 @@ class Training:
 
 class Stepper:
     def __init__(self, objective: nn.Module, manifest: Manifest, recipe: Recipe, device: torch.device) -> None:
-        self._objective, self._manifest, self._recipe, self._device = objective, manifest, recipe, device
+        self._objective, self._recipe, self._device = objective, recipe, device
         self.dtype = training_dtype(manifest, device)
         tables: list[nn.Parameter] = []
         for module in objective.modules():
@@ -88,16 +98,7 @@ class Stepper:
             weight for weight in objective.parameters() if weight.numel() and all(weight is not t for t in tables)
         ]
         self._weights = tables + others
-        groups = [
-            {
-                "params": tables,
-                "scale": recipe.table_learning_rate,
-                "eps": recipe.table_eps,
-                "weight_decay": recipe.table_decay,
-            },
-            {"params": others, "scale": 1.0},
-        ]
-        self.optimizer = torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
+        self.optimizer = torch.optim.Adam([{"params": tables}, {"params": others}], fused=True)
         for weight in self._weights:
             weight.grad = torch.zeros_like(weight)
 
@@ -107,9 +108,11 @@ class Stepper:
         losses: Losses = {}
         if batch is not None:
             with torch.autocast(self._device.type, self.dtype, enabled=self.dtype != torch.float32):
-                losses = self._objective(batch, fields_of(batch, self._manifest, self._recipe.id_dropout, rng))
-        if losses:
-            torch.stack(list(losses.values())).sum().backward()
+                losses = self._objective(batch, rng)
+        if batch and losses:
+            # Losses are means, and a long history may overfill its batch: its events count as much as anyone's.
+            weight = batch.tokens / self._recipe.batch_tokens
+            (weight * torch.stack(list(losses.values())).sum()).backward()
         values = {name: loss.item() for name, loss in losses.items()}
         totals = [batch.tokens if batch else 0, bool(losses), sum(values.values())]
         tokens, learners, loss = self._share(totals) if dist.is_initialized() else totals
@@ -117,8 +120,8 @@ class Stepper:
             norm = nn.utils.clip_grad_norm_(self._weights, 1.0 * learners)
             if not math.isfinite(loss + norm.item()):
                 raise ModelError("The loss is no longer finite, so no version was saved. Lower model.learning_rate.")
-            for group in self.optimizer.param_groups:
-                group["lr"] = rate * group["scale"]
+            tables, others = self.optimizer.param_groups
+            tables["lr"], others["lr"] = self._recipe.table_rate or rate, rate
             self.optimizer.step()
         return int(tokens), values
 

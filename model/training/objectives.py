@@ -1,18 +1,19 @@
 """The losses of the paper's sections 3.2 and 3.3. In both, one pass over a user serves all their impressions."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import pyarrow.compute as pc
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from longhist.model.history import Ints, Timelines
 from longhist.model.network import Embedded, Embeddings, Encoder, Model
-from longhist.model.tokenizer import Fields, stable_hash, tokenize
+from longhist.model.tokenizer import stable_hash, tokenize
 from longhist.model.training.batches import Batch, labels_of
+from longhist.model.training.tables import Uses
 from longhist.model.version import Manifest
 from longhist.model.views import Views, request_cutoffs
 
@@ -29,6 +30,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.embeddings = Embeddings(manifest)
         self.encoder = Encoder(manifest.size, manifest.size.offline_layers)
+        self.uses = Uses(self.embeddings)
 
     def start(self, model: Model) -> None:
         """The offline encoder gets every layer, and the runtime encoder the first few."""
@@ -96,8 +98,10 @@ class Pretraining(nn.Module):
         served, hidden_VD = _run(self.backbone.embeddings, self.backbone.encoder, events, views)
         return rows[served], hidden_VD
 
-    def forward(self, batch: Batch, fields: Fields) -> Losses:
-        timelines, events = batch.timelines, self.backbone.embeddings(fields)
+    def forward(self, batch: Batch, rng: np.random.Generator) -> Losses:
+        timelines, fields = batch.timelines, tokenize(batch.timelines.events, self.manifest)
+        events = self.backbone.embeddings(fields)
+        self.backbone.uses.count(fields)
         rows, hidden_VD = self.states(timelines, np.flatnonzero(batch.fresh), events)
         tensor, clicked, losses = partial(torch.as_tensor, device=hidden_VD.device), labels_of(timelines)[rows], {}
         identity = stable_hash(pc.coalesce(timelines.events["item_id"], timelines.events["text"]).combine_chunks())[
@@ -119,17 +123,19 @@ class Pretraining(nn.Module):
 
 
 class Finetuning(nn.Module):
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, vector_dropout: float = 0) -> None:
         super().__init__()
-        self.model, self.manifest = model, model.manifest
+        self.model, self.manifest, self.vector_dropout = model, model.manifest, vector_dropout
 
-    def logits(self, timelines: Timelines, rows: Ints, events: Embedded) -> Tensor:
+    def logits(self, timelines: Timelines, rows: Ints, events: Embedded, as_new: NDArray[np.bool_]) -> Tensor:
         """With each banner in the position that it really had, so that the user tower need not explain position."""
         model, manifest, offline_VD, runtime_VD = self.model, self.manifest, None, None
         if model.offline is not None:
             views = Views.of_vectors(timelines, manifest, rows, manifest.lag, exact=False)
             served, vectors_VD = _run(model.embeddings, model.offline, events, views)
-            offline_VD = _placed(model.towers.stand_in.expand(len(rows), -1), served, vectors_VD)
+            kept = ~as_new[served]
+            stand_in_VD = model.towers.stand_in.expand(len(rows), -1)
+            offline_VD = _placed(stand_in_VD, served[kept], vectors_VD[torch.as_tensor(kept)])
         if model.runtime is not None:
             views = Views.of_requests(timelines, manifest, rows, exact=manifest.variant.architecture != "ceiling")
             served, vectors_VD = _run(model.embeddings, model.runtime, events, views)
@@ -138,8 +144,8 @@ class Finetuning(nn.Module):
         logits_V: Tensor = (model.towers.of_users(offline_VD, runtime_VD).float() * banners_VW).sum(1)
         return logits_V
 
-    def forward(self, batch: Batch, fields: Fields) -> Losses:
-        manifest = self.manifest
+    def forward(self, batch: Batch, rng: np.random.Generator) -> Losses:
+        manifest, fields = self.manifest, tokenize(batch.timelines.events, self.manifest)
         targets = [
             number
             for number, (name, kind) in enumerate(manifest.surfaces.items())
@@ -147,14 +153,10 @@ class Finetuning(nn.Module):
         ]
         if not len(rows := np.flatnonzero(batch.fresh & np.isin(fields.surface, targets))):
             return {}
-        logits_V = self.logits(batch.timelines, rows, self.model.embeddings(fields))
+        as_new = rng.random(len(rows)) < self.vector_dropout
+        logits_V = self.logits(batch.timelines, rows, self.model.embeddings(fields), as_new)
         clicked_V = torch.as_tensor(labels_of(batch.timelines)[rows], device=logits_V.device)
         return {"click": F.binary_cross_entropy_with_logits(logits_V, clicked_V)}
-
-
-def fields_of(batch: Batch, manifest: Manifest, id_dropout: float, rng: np.random.Generator) -> Fields:
-    fields = tokenize(batch.timelines.events, manifest)
-    return replace(fields, id_rows=np.where(rng.random((len(fields.id_rows), 1)) < id_dropout, -1, fields.id_rows))
 
 
 def _run(embeddings: Embeddings, encoder: Encoder, events: Embedded, views: Views) -> tuple[Ints, Tensor]:

@@ -42,7 +42,7 @@ def finetuning(model):
     def output(timelines, row):
         rows = ads_rows(timelines, model.manifest)
         events = model.embeddings(tokenize(timelines.events, model.manifest))
-        return Finetuning(model).logits(timelines, rows, events)[rows.tolist().index(row)]
+        return Finetuning(model).logits(timelines, rows, events, np.zeros(len(rows), bool))[rows.tolist().index(row)]
 
     return output
 
