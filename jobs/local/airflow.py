@@ -27,6 +27,8 @@ COMPONENTS = {
 SETTINGS: dict[str, dict[str, object]] = {
     "core": {"load_examples": False, "parallelism": 4, "hostname_callable": "socket.gethostname"},
     "api": {"host": HOST, "instance_name": "longhist"},
+    # `longhist run retrain` may outlast the default of one day.
+    "api_auth": {"jwt_expiration_time": 30 * 86_400},
     "dag_processor": {"parsing_processes": 1, "print_stats_interval": 0},
     "logging": {"colored_console_log": False, "uvicorn_logging_level": "WARNING"},
     "scheduler": {

@@ -116,7 +116,7 @@ def run_demo(folder: Path) -> Iterator[tuple[Stack, DemoReport]]:
 @contextlib.contextmanager
 def _claimed(folder: Path) -> Iterator[None]:
     """Clear away an earlier demo, and nothing else."""
-    lock = folder / STATE / "demo"
+    lock = folder / STATE / ".demo"
     if not lock.exists() and any(folder.glob("*")):
         raise UsageError(f"{folder} holds files that are not an earlier demo's. Name an empty folder, or a new one.")
     with sole_use(lock):

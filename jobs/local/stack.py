@@ -15,6 +15,7 @@ from longhist.jobs.config import Config
 from longhist.jobs.errors import JobError
 from longhist.jobs.local.airflow import LocalAirflow, local_airflow
 from longhist.jobs.local.servers import local_redis
+from longhist.jobs.spark import require_java
 
 STATE = ".longhist"
 
@@ -52,6 +53,8 @@ class Stack:
 @contextlib.contextmanager
 def local_stack(config: Config, *, scheduled: bool = False, own_redis: bool = False) -> Iterator[Stack]:
     """Start Airflow afresh, and a Redis if the config names none. Unless `scheduled`, the clock starts no runs."""
+    if not (config.airflow.command or config.airflow.kubernetes):
+        require_java()
     named = "url" in config.redis.model_fields_set or os.environ.get("LONGHIST_REDIS_URL")
     folder = config.file.parent / STATE / config.name
     with contextlib.ExitStack() as stack:
