@@ -55,7 +55,7 @@ system:
 	touch $@
 
 .tools:
-	-micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge docker-compose etcd kubernetes-server seaweedfs
+	-micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge docker-compose etcd kubernetes-client kubernetes-server seaweedfs
 
 # Feast pins other versions of our libraries.
 build/feast:

@@ -74,7 +74,8 @@ def tiled(encoder: Encoder, tokens: Tokens, queries: Ints, keys: Ints, dtype: to
     tiles = list(_tiles(encoder, tokens, queries, keys))
 
     def attend(*qkv_THC: Tensor) -> Tensor:
-        mixed_HQC: Tensor = _TiledAttention.apply(tiles, *(part.to(dtype).transpose(0, 1) for part in qkv_THC))
+        apply: Callable[..., Tensor] = _TiledAttention.apply
+        mixed_HQC = apply(tiles, *(part.to(dtype).transpose(0, 1) for part in qkv_THC))
         return mixed_HQC.transpose(0, 1)
 
     return attend

@@ -64,7 +64,7 @@ def fuse(encoder: Encoder) -> None:
 
 @cache
 def _compiled() -> Callable[..., Tensor]:
-    compiled: Callable[..., Tensor] = torch.compile(flex_attention)  # type: ignore[assignment]
+    compiled: Callable[..., Tensor] = torch.compile(flex_attention)
     return compiled
 
 

@@ -101,8 +101,7 @@ class Block(nn.Module):
 
     def mix(self, x_QD: Tensor, attended_QHC: Tensor) -> Tensor:
         x_QD = x_QD + self.out(attended_QHC.flatten(1))
-        fed_QD: Tensor = self.down(F.gelu(self.up(self.feed_forward_norm(x_QD))))
-        return x_QD + fed_QD
+        return torch.add(x_QD, self.down(F.gelu(self.up(self.feed_forward_norm(x_QD)))))
 
 
 class Encoder(nn.Module):
@@ -215,4 +214,4 @@ def _quiet(layer: nn.Linear) -> nn.Linear:
 
 
 def _of_length(x: Tensor, length: Tensor | float) -> Tensor:
-    return x * (length / (torch.linalg.vector_norm(x, dim=-1, keepdim=True) + 1e-6))
+    return x.mul(length / (torch.linalg.vector_norm(x, dim=-1, keepdim=True) + 1e-6))

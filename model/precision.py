@@ -17,6 +17,7 @@ from longhist.model.version import Manifest, ModelError, Precision
 MIN_WIDTH = 256
 """In a narrower model, converting the numbers costs more than multiplying them."""
 FP8_MAX = 448.0
+CACHED_ROWS = 512
 
 
 def find_device(name: str) -> torch.device:
@@ -30,7 +31,7 @@ def find_device(name: str) -> torch.device:
 def has_bf16(device: torch.device) -> bool:
     """Emulated bf16 is several times slower than fp32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
@@ -63,10 +64,19 @@ def tune(encoder: Encoder, precision: Precision, *, emulate: bool = False, compi
     """Swap in the fast kernels, for inference. With `emulate`, round as they do but multiply in fp32, on any device."""
     lower = precision != "fp32" and has_bf16(encoder.device)
     use_tuned_attention(encoder, torch.bfloat16 if lower else torch.float32, compiled=compiled and not emulate)
+    if encoder.device.type == "cpu" and encoder.widen.out_features >= MIN_WIDTH:
+        for block in encoder.blocks:
+            setattr(block, "mix", partial(_in_pieces, block.mix))  # noqa: B010
     if precision != "fp32":
         for block, name, linear in _linear_layers(encoder):
             weight_OI = linear.weight.detach()
             setattr(block, name, Emulated(weight_OI, precision) if emulate else KERNELS[precision](weight_OI))
+
+
+def _in_pieces(mix: Callable[..., Tensor], *rows: Tensor) -> Tensor:
+    """A long history's feed-forward would otherwise go through main memory at every step."""
+    pieces = -(-len(rows[0]) // CACHED_ROWS)
+    return torch.cat([mix(*piece) for piece in zip(*(part.chunk(pieces) for part in rows), strict=True)])
 
 
 def _linear_layers(encoder: Encoder) -> Iterator[tuple[nn.Module, str, nn.Linear]]:

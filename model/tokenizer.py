@@ -25,6 +25,7 @@ MAX_CHARACTERS = 1024
 MAX_TERMS = 64
 MAX_POSITION = 32
 BETWEEN_WORDS = r"[^\p{L}\p{M}\p{N}]+"
+BETWEEN_ASCII_WORDS = "[^0-9A-Za-z]+"
 HOUR = 3_600_000_000
 
 
@@ -90,7 +91,7 @@ def stable_hash(strings: pa.Array, *, fold_case: bool = False, prefix: str = "")
         zlib.crc32((value.casefold() if fold_case else value).encode(), start) if value else -1
         for value in coded.dictionary.to_pylist()
     ]
-    return np.array(hashes, np.int64)[np.asarray(coded.indices)]
+    return np.take(np.array(hashes, np.int64), np.asarray(coded.indices, np.int64))
 
 
 def _clipped(strings: pa.Array) -> pa.Array:
@@ -111,7 +112,11 @@ def _features(lists: pa.Array, *, fold_case: bool = False) -> Terms:
 
 def _words(texts: pa.Array) -> Terms:
     coded = _clipped(texts).dictionary_encode(null_encoding="encode")
-    words = pc.split_pattern_regex(pc.utf8_normalize(coded.dictionary, "NFKD"), BETWEEN_WORDS, max_splits=MAX_TERMS)
+    # Unicode's classes take 2 ms to compile, on every call.
+    between = (
+        BETWEEN_ASCII_WORDS if pc.all(pc.string_is_ascii(coded.dictionary), min_count=0).as_py() else BETWEEN_WORDS
+    )
+    words = pc.split_pattern_regex(pc.utf8_normalize(coded.dictionary, "NFKD"), between, max_splits=MAX_TERMS)
     text, hashes, weights = _features(words, fold_case=True)
     # Each distinct text was split once. Hand its words to every event that has it.
     offsets, codes = np.searchsorted(text, np.arange(len(words) + 1)), np.asarray(coded.indices)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from urllib.parse import unquote
 
+import pyarrow as pa
 from deltalake import DeltaTable
 from deltalake.exceptions import DeltaError
 from pyarrow import fs
@@ -132,5 +133,5 @@ def _delta_files(uri: str) -> list[fs.FileInfo]:
     if renames or "deletionVectors" in (table.protocol().reader_features or ()):
         raise UsageError(f"{uri} uses deletion vectors or column mapping, so its files alone would be misread.")
     files, root = storage.locate(uri)
-    paths: list[str] = table.get_add_actions().column("path").to_pylist() if table.file_uris() else []
+    paths = pa.table(table.get_add_actions())["path"].to_pylist() if table.file_uris() else []
     return list(files.get_file_info([f"{root}/{unquote(path)}" for path in paths]))

@@ -15,7 +15,7 @@ MAX_FEATURES = 1_024
 MAX_EMBEDDING = 4_096
 EARLIEST = to_micros(datetime.fromisoformat("1980-01-01T00:00Z"))
 
-NOTHING = ["", "null", "NULL", "Null", "nan", "NaN", "NAN", "\\N"]
+NOTHING = ["", "null", "NULL", "Null", "nan", "NaN", "NAN", "\\N", '"NaN"']  # the last is how Spark reads JSON's NaN
 EPOCH = r"^\d{9,19}(\.\d+)?$"
 ISO_8601 = r"^\d{4}[-/]\d\d[-/]\d\d([Tt ]\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([Zz]|UTC|[+-]\d\d(:?\d\d)?)?)?$"
 
@@ -163,7 +163,7 @@ def _tidy(items: Column) -> Column:
 
 
 def _unless_nothing(token: Column) -> Column:
-    return F.when((F.octet_length(token) > 4) | ~token.isin(NOTHING), token)
+    return F.when((F.octet_length(token) > max(map(len, NOTHING))) | ~token.isin(NOTHING), token)
 
 
 def _longer(given: Column, chars: int) -> Column:

@@ -50,4 +50,4 @@ def batches(corpus: Corpus, manifest: Manifest, until: int, budget: int, rng: np
 
 
 def labels_of(timelines: Timelines) -> NDArray[np.float32]:
-    return (timelines.click_times != NEVER).astype(np.float32)
+    return np.asarray(timelines.click_times != NEVER, np.float32)

@@ -124,6 +124,7 @@ def loaded(tmp_path_factory, redis_server, spark):
         project.put(name, "not a log")
     project.put("ids.csv", HEADER + "\n" + "".join(f"{day(1)},{id},feed,{id},0,x\n" for id in IDS))
     project.put("ids.jsonl", f'{{"timestamp": "{day(2)}", "puid": {IDS[0]}, "surface": "feed", "item_id": {2**80}}}')
+    project.put("nan.jsonl", json.dumps(RECORDS[1] | {"puid": float("nan"), "uniq_id": "d"}))
     project.put("bad-rows.csv", "\n".join([HEADER, f"{day(1)},b,feed,ok,0,x", *BAD_ROWS]))
     typed = {
         "timestamp": pa.array([1767398400 * 10**9 + 1], pa.timestamp("ns")),
@@ -160,6 +161,10 @@ def test_nothing_of_a_refused_file_lands_and_nothing_else_is_refused(loaded):
 def test_ids_stay_as_typed_and_a_number_is_the_same_user_as_its_text(loaded):
     items = {id: [row["item_id"] for row in loaded[2][f"puid:{id}"]] for id in IDS}
     assert items == {id: [id] for id in IDS} | {IDS[0]: [IDS[0], str(2**80), "3"]}
+
+
+def test_nan_in_json_is_nobodys_id(loaded):
+    assert loaded[2]["uniq:d"] == EXPECTED[1:]
 
 
 def test_rejected_row_is_recorded_with_its_file_reason_and_value(loaded):
