@@ -5,13 +5,14 @@ Each token has a scale of its own, so its neighbours in a batch cannot change it
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from longhist.model.attention import Kernel, tiled, tuned_plan
-from longhist.model.network import Encoder
+from longhist.model.network import Block, Encoder
 from longhist.model.version import Manifest, ModelError, Precision
 
 MIN_WIDTH = 256
@@ -66,7 +67,7 @@ def tune(encoder: Encoder, precision: Precision, *, emulate: bool = False, compi
     use_tuned_attention(encoder, torch.bfloat16 if lower else torch.float32, compiled=compiled and not emulate)
     if encoder.device.type == "cpu" and encoder.widen.out_features >= MIN_WIDTH:
         for block in encoder.blocks:
-            setattr(block, "mix", partial(_in_pieces, block.mix))  # noqa: B010
+            vars(block)["mix"] = partial(_in_pieces, partial(Block.mix, cast(Block, block)))
     if precision != "fp32":
         for block, name, linear in _linear_layers(encoder):
             weight_OI = linear.weight.detach()
