@@ -48,7 +48,7 @@ class Embeddings(nn.Module):
             return nn.Parameter(torch.empty(rows, manifest.size.input_width).normal_(std=std))
 
         self.ids = table(manifest.size.id_rows, 0.002)
-        self.terms = table(manifest.size.feature_rows + manifest.size.word_rows, 0.01)
+        self.terms = table(manifest.size.feature_rows + manifest.size.word_rows, 0.3)
         self.text = table(manifest.text_width, 0.2)
         self.hours, self.positions, self.gaps = table(24, 0.02), table(MAX_POSITION, 0.02), table(NO_GAP + 1, 0.01)
         self.surfaces, self.roles = table(len(manifest.surfaces), 0.2), table(CLICKED + 1, 0.5)
@@ -152,19 +152,19 @@ def plain_plan(encoder: Encoder, tokens: Tokens) -> Plan:
 
 
 class Tower(nn.Module):
-    """DCNv2, and then an MLP."""
+    """DCNv2 and then an MLP, beside a linear path that starts as pre-training's retrieval projection."""
 
     def __init__(self, width: int, out: int) -> None:
         super().__init__()
         self.crosses = nn.ModuleList(_quiet(nn.Linear(width, width)) for _ in range(2))
-        self.mlp = nn.Sequential(nn.Linear(width, 4 * out), nn.GELU(), nn.Linear(4 * out, out))
+        self.mlp = nn.Sequential(nn.Linear(width, 4 * out), nn.GELU(), _quiet(nn.Linear(4 * out, out)))
+        self.direct = nn.Linear(width, out, bias=False)
 
     def forward(self, first: Tensor) -> Tensor:
         x = first
         for cross in self.crosses:
             x = first * cross(x) + x
-        out: Tensor = self.mlp(x)
-        return out
+        return torch.add(self.mlp(x), self.direct(first))
 
 
 class Towers(nn.Module):
@@ -179,6 +179,8 @@ class Towers(nn.Module):
         """It starts nearly shut: a vector names its user, and would be learned by heart before it was understood."""
         self.user = Tower(size.width * (variant.has_offline + variant.has_runtime), size.tower_width)
         self.banner = Tower(size.input_width, size.tower_width)
+        for tower in (self.user, self.banner):  # each side starts with a constant, so the other can add a bias
+            nn.init.normal_(tower.mlp.get_parameter("2.bias"), std=0.1)
 
     def of_users(self, offline_VD: Tensor | None, runtime_VD: Tensor | None) -> Tensor:
         parts = (None if offline_VD is None else self.gate * offline_VD, runtime_VD)

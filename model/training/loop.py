@@ -17,7 +17,7 @@ from longhist.model.training.batches import Batch, Corpus, batches
 from longhist.model.training.checkpoint import Checkpoint, Progress
 from longhist.model.training.objectives import Backbone, Finetuning, Losses, Pretraining
 from longhist.model.training.recipe import Recipe
-from longhist.model.training.tables import Tables
+from longhist.model.training.tables import BOLDNESS, Tables
 from longhist.model.version import Manifest, ModelError
 
 PRETRAINING, FINETUNING = "pre-training", "fine-tuning"
@@ -87,6 +87,9 @@ class Training:
 class Stepper:
     def __init__(self, objective: nn.Module, manifest: Manifest, recipe: Recipe, device: torch.device) -> None:
         self._objective, self._recipe, self._device = objective, recipe, device
+        self._table_rate = recipe.table_rate and recipe.table_rate * (
+            BOLDNESS if isinstance(objective, Pretraining) else 1
+        )
         self.dtype = training_dtype(manifest, device)
         tables: list[nn.Parameter] = []
         for module in objective.modules():
@@ -121,7 +124,7 @@ class Stepper:
             if not math.isfinite(loss + norm.item()):
                 raise ModelError("The loss is no longer finite, so no version was saved. Lower model.learning_rate.")
             tables, others = self.optimizer.param_groups
-            tables["lr"], others["lr"] = self._recipe.table_rate or rate, rate
+            tables["lr"], others["lr"] = self._table_rate or rate, rate
             self.optimizer.step()
         return int(tokens), values
 

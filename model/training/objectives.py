@@ -21,6 +21,10 @@ Losses = dict[str, Tensor]
 
 FREQUENCY_ROWS = 1 << 16
 MAX_CANDIDATES = 4096
+OWN = 0.2
+"""The weight of a surface's own projections, beside the shared ones."""
+INTEREST = 0.2
+"""The share of a retrieval logit that a click's logit starts with."""
 
 
 class Backbone(nn.Module):
@@ -31,13 +35,20 @@ class Backbone(nn.Module):
         self.embeddings = Embeddings(manifest)
         self.encoder = Encoder(manifest.size, manifest.size.offline_layers)
         self.uses = Uses(self.embeddings)
+        # What all surfaces' retrieval has in common: there are many more queries to learn it from than clicks.
+        self.user = nn.Linear(manifest.size.width, manifest.size.tower_width, bias=False)
+        self.target = nn.Linear(manifest.size.input_width, manifest.size.tower_width, bias=False)
 
     def start(self, model: Model) -> None:
-        """The offline encoder gets every layer, and the runtime encoder the first few."""
+        """The offline encoder gets every layer, the runtime encoder the first few, and the towers the projections."""
         model.embeddings.load_state_dict(self.embeddings.state_dict())
         layers = self.encoder.state_dict()
         for encoder in filter(None, (model.offline, model.runtime)):
             encoder.load_state_dict({name: layers[name] for name in encoder.state_dict()})
+        towers, interest_WD = model.towers, INTEREST * self.user.weight.detach()
+        parts = [interest_WD / towers.gate.detach()] * bool(model.offline) + [interest_WD] * bool(model.runtime)
+        towers.user.direct.load_state_dict({"weight": torch.cat(parts, 1)})
+        towers.banner.direct.load_state_dict(self.target.state_dict())
 
 
 class Frequencies(nn.Module):
@@ -69,16 +80,18 @@ class Heads(nn.Module):
         super().__init__()
         size = manifest.size
         self.click = nn.Linear(size.width + size.input_width, 1)
-        self.user, self.target = nn.Linear(size.width, size.input_width), nn.Linear(size.input_width, size.input_width)
+        self.user, self.target = nn.Linear(size.width, size.tower_width), nn.Linear(size.input_width, size.tower_width)
         self.frequencies = Frequencies()
 
-    def retrieval(self, hidden_VD: Tensor, items_VI: Tensor, identity: Ints) -> Tensor:
+    def retrieval(self, shared: Backbone, hidden_VD: Tensor, items_VI: Tensor, identity: Ints) -> Tensor:
         """The batch's other targets are the negatives. Each counts once, so that none is its own negative."""
         hashes, first, positive = (
             torch.as_tensor(part, device=hidden_VD.device)
             for part in np.unique(identity, return_index=True, return_inverse=True)
         )
-        logits_VX = (self.user(hidden_VD) @ self.target(items_VI[first]).T).float()
+        users_VW = shared.user(hidden_VD) + OWN * self.user(hidden_VD)
+        targets_XW = shared.target(items_VI[first]) + OWN * self.target(items_VI[first])
+        logits_VX = (users_VW @ targets_XW.T).float()
         return F.cross_entropy(logits_VX - self.frequencies.log_q(hashes), positive)
 
 
@@ -118,7 +131,7 @@ class Pretraining(nn.Module):
             engaged = np.flatnonzero(here & (identity >= 0) & ((clicked > 0) | (kind != "ads")))[:MAX_CANDIDATES]
             if len(engaged) > 1:
                 found = hidden_VD[tensor(engaged)], events.item_EI[tensor(rows[engaged])], identity[engaged]
-                losses[f"retrieval/{name}"] = heads.retrieval(*found)
+                losses[f"retrieval/{name}"] = heads.retrieval(self.backbone, *found)
         return losses
 
 

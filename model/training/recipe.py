@@ -21,7 +21,7 @@ class Recipe:
     anneal: bool = False
     """Warm up, and fall to nothing, in place of the halvings."""
     table_rate: float | None = None
-    """With it, the embedding tables are trained as `tables.py` says, at this constant rate."""
+    """With it, the embedding tables are trained as `tables.py` says, at this constant rate in fine-tuning."""
 
     def fitted_to(self, tokens: int) -> Self:
         """A small log in large batches would be over in a few steps."""

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from longhist.model.network import Embeddings
 from longhist.model.tokenizer import Fields
 
-RARE_USES = 3000
+RARE_USES = 1500
 """A row with this many uses keeps half of what it has learned."""
+BOLDNESS = 15
+"""How much faster the tables move in pre-training. What that teaches to rare rows is dropped anyway."""
 
 
 class Uses(nn.Module):
@@ -37,7 +39,9 @@ class Tables(nn.Module):
     def __init__(self, embeddings: Embeddings, uses: Uses) -> None:
         super().__init__()
         self._tables = [embeddings.ids.detach(), embeddings.terms.detach()]
-        self._kept = [(counts / (counts + RARE_USES))[:, None].to(embeddings.ids.device) for counts in uses.buffers()]
+        self._kept = [
+            (1 / (1 + (RARE_USES / counts) ** 3))[:, None].to(embeddings.ids.device) for counts in uses.buffers()
+        ]
         for number, table in enumerate(self._tables):
             self.register_buffer(f"average{number}", torch.zeros_like(table))
 
