@@ -39,14 +39,13 @@ class Tables(nn.Module):
     def __init__(self, embeddings: Embeddings, uses: Uses) -> None:
         super().__init__()
         self._tables = [embeddings.ids.detach(), embeddings.terms.detach()]
-        self._kept = [
-            (1 / (1 + (RARE_USES / counts) ** 3))[:, None].to(embeddings.ids.device) for counts in uses.buffers()
-        ]
+        self._uses = uses.buffers  # read late: after a kill, the checkpoint fills them in
         for number, table in enumerate(self._tables):
             self.register_buffer(f"average{number}", torch.zeros_like(table))
 
     def start_epoch(self) -> None:
-        torch._foreach_mul_(self._tables, self._kept)
+        for table, counts in zip(self._tables, self._uses(), strict=True):
+            table *= (1 / (1 + (RARE_USES / counts.to(table.device)) ** 3))[:, None]
 
     def after_step(self, step: int) -> None:
         """`step` counts from 1 in each epoch."""

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -65,7 +66,7 @@ def standalone_spark(folder, environment):
             servers.enter_context(
                 serve(each.name, [*start, *worker, "-c", "1", "-m", "1g", "-d", str(each)], folder, env)
             )
-        eventually(lambda: httpx.get(f"http://{HOST}:{ui}/json/").json()["aliveworkers"] == 2)
+        eventually(lambda: re.search(r'"aliveworkers"\s*:\s*2', httpx.get(f"http://{HOST}:{ui}/json/").text))
         yield url, work
 
 

@@ -123,7 +123,7 @@ def test_start_up_check_passes_over_a_path_that_is_wrong(trained, histories, pla
     def miscompiled(encoder, precision, **options):
         tune(encoder, "fp32", **options)
         if precision != "fp32":
-            encoder.slopes = encoder.slopes[::-1]
+            encoder.widen.weight[:8] = 1
 
     model = weights.load(trained, DEVICE)
     encoder = BatchEncoder(model, ())
