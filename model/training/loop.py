@@ -4,11 +4,13 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint as recomputed
 
 from longhist.model.history import to_micros
 from longhist.model.network import Embeddings, Encoder, Model
@@ -21,6 +23,7 @@ from longhist.model.training.tables import BOLDNESS, Tables
 from longhist.model.version import Manifest, ModelError
 
 PRETRAINING, FINETUNING = "pre-training", "fine-tuning"
+KEPT_VALUES = 2**22
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,8 @@ class Stepper:
         for module in objective.modules():
             if isinstance(module, Encoder):
                 use_tuned_attention(module, self.dtype)
+                for block in module.blocks if device.type == "cpu" else ():
+                    vars(block)["forward"] = partial(_recomputed_if_large, block.forward)
             elif isinstance(module, Embeddings):
                 tables += [module.ids, module.terms]
         others = [
@@ -136,3 +141,11 @@ class Stepper:
         for work in filter(None, pending):
             work.wait()
         return shared.tolist()
+
+
+def _recomputed_if_large(forward: Callable[..., Tensor], x_KD: Tensor, *plan: object) -> Tensor:
+    """At the paper's size, keeping every layer's activations takes over a megabyte a token."""
+    if x_KD.numel() <= KEPT_VALUES:
+        return forward(x_KD, *plan)
+    x_QD: Tensor = recomputed(forward, x_KD, *plan, use_reentrant=False)
+    return x_QD

@@ -71,6 +71,12 @@ def test_training_that_is_stopped_in_either_stage_resumes_to_the_same_weights(lo
     assert len(steps) == len(set(steps))
 
 
+def test_recomputing_activations_changes_no_weight(logged, first, monkeypatch):
+    configure(logged)
+    monkeypatch.setattr("longhist.model.training.loop.KEPT_VALUES", 0)
+    assert checksums(logged, logged.run("train")) == checksums(logged, first)
+
+
 def test_second_surface_is_fine_tuned_from_a_saved_pre_training(logged, first):
     configure(logged, 'target_surface = "shop"')
     result = logged.invoke("train", "--pretrained-by", first["model_version"], "--json")
