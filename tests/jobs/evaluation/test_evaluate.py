@@ -12,7 +12,7 @@ SURFACES = ("flips", "unmarked")
 OWN_FEATURES = '[evaluate]\nfeatures = "features.parquet"\nextra_vector_ages = ["5d"]'
 
 
-def configure(project, target, model="finetune_epochs = 5", more=""):
+def configure(project, target, model="finetune_epochs = 12", more=""):
     project.file.write_text(
         f'name = "evaluate"\n[redis]\nurl = "{project.redis_url}"\n[surfaces]\nflips = "ads"\nunmarked = "ads"\n'
         f'[sources.log]\npath = "logs"\n{more}\n[model]\nsize = "tiny"\ntarget_surface = "{target}"\n'
