@@ -19,9 +19,10 @@ import torch
 from longhist.model.history import EVENT_SCHEMA, NEVER, Timelines
 from longhist.model.inference import BatchEncoder
 from longhist.model.network import Model
+from longhist.model.training.backbone import Backbone
 from longhist.model.training.batches import batches
 from longhist.model.training.loop import Stepper
-from longhist.model.training.objectives import Backbone, Pretraining
+from longhist.model.training.pretraining import Pretraining
 from longhist.model.training.recipe import Recipe
 from longhist.model.version import SIZES, Manifest
 

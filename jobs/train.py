@@ -25,8 +25,8 @@ from longhist.model import weights
 from longhist.model.fidelity import sound_precisions
 from longhist.model.network import Model
 from longhist.model.precision import find_device
+from longhist.model.training.backbone import Backbone
 from longhist.model.training.loop import Training
-from longhist.model.training.objectives import Backbone
 from longhist.model.training.recipe import RECIPES, Recipe
 from longhist.model.version import Architecture, Manifest
 

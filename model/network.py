@@ -10,15 +10,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from longhist.model.history import Ints
 from longhist.model.tokenizer import MAX_POSITION, Fields
 from longhist.model.version import Manifest, Size
-from longhist.model.views import CLICKED, CONTEXT, NO_GAP, ORGANIC, Tokens
+from longhist.model.views import CLICKED, CONTEXT, NO_GAP, ORGANIC, UNCLICKED, Tokens, Views
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+TASTE_PRIOR = 20
+"""A taste is drawn towards zero, as if by this many more engagements, so that a few of them say little."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,13 @@ class Embedded:
     """The item, in its position."""
 
 
+@dataclass(frozen=True)
+class Inputs:
+    tokens_TI: Tensor
+    items_TI: Tensor
+    """The item of each token's event."""
+
+
 class Embeddings(nn.Module):
     """Section 3.1. An organic event is one token. An ad is two: its context, and then its banner plus the action."""
 
@@ -51,8 +63,10 @@ class Embeddings(nn.Module):
         self.terms = table(manifest.size.feature_rows + manifest.size.word_rows, 0.3)
         self.text = table(manifest.text_width, 0.2)
         self.hours, self.positions, self.gaps = table(24, 0.02), table(MAX_POSITION, 0.02), table(NO_GAP + 1, 0.01)
-        self.surfaces, self.roles = table(len(manifest.surfaces), 0.2), table(CLICKED + 1, 0.5)
-        self.gains = table(CLICKED + 1, 1.0)
+        self.surfaces, self.roles = table(len(manifest.surfaces), 0.1), table(CLICKED + 1, 0.15)
+        self.gains = nn.Parameter(torch.ones(CLICKED + 1, manifest.size.input_width))
+        self.gains.detach()[UNCLICKED] = -0.3
+        self.terms.detach()[: manifest.size.feature_rows] *= 0.3
 
     def forward(self, fields: Fields) -> Embedded:
         tensor = partial(torch.as_tensor, device=self.ids.device)
@@ -66,7 +80,7 @@ class Embeddings(nn.Module):
         banner_EI = item_EI + F.embedding(tensor(fields.position), self.positions)
         return Embedded(tensor(fields.surface), context_EI, item_EI, banner_EI)
 
-    def of_tokens(self, events: Embedded, tokens: Tokens) -> Tensor:
+    def of_tokens(self, events: Embedded, tokens: Tokens) -> Inputs:
         event_T, role_T, gap_T = (
             torch.as_tensor(values, device=self.ids.device) for values in (tokens.event, tokens.role, tokens.gap)
         )
@@ -74,7 +88,8 @@ class Embeddings(nn.Module):
         # A mere sum would leave the layers to find out which items the clicks were on.
         banner_TI = F.embedding(event_T, events.banner_EI) * F.embedding(role_T, self.gains)
         kind_TI = F.embedding(events.surface_E[event_T], self.surfaces) + F.embedding(role_T, self.roles)
-        return kind_TI + context_TI * (role_T <= ORGANIC)[:, None] + banner_TI * (role_T != CONTEXT)[:, None]
+        tokens_TI = kind_TI + context_TI * (role_T <= ORGANIC)[:, None] + banner_TI * (role_T != CONTEXT)[:, None]
+        return Inputs(tokens_TI, F.embedding(event_T, events.item_EI))
 
 
 class Block(nn.Module):
@@ -105,7 +120,11 @@ class Block(nn.Module):
 
 
 class Encoder(nn.Module):
-    """A causal transformer. With a `reach`, each layer sees a window of earlier tokens, and by default no positions."""
+    """A causal transformer. With a `reach`, each layer sees a window of earlier tokens, and by default no positions.
+
+    The last channels of an output are the user's *taste*: the mean of the items engaged with, as far back as it sees.
+    Attention could learn that, but a last token is mostly about its own session, and small logs never teach it more.
+    """
 
     def __init__(self, size: Size, layers: int, reach: int | None = None) -> None:
         super().__init__()
@@ -124,12 +143,30 @@ class Encoder(nn.Module):
     def device(self) -> torch.device:
         return self.widen.weight.device
 
-    def forward(self, inputs_TI: Tensor, tokens: Tokens) -> Tensor:
+    def forward(self, inputs: Inputs, tokens: Tokens) -> Tensor:
         plan = self.planner(self, tokens)
-        x_TD = self.widen(inputs_TI).float()
+        x_TD = self.widen(inputs.tokens_TI).float()
         for block, (queries, attend) in zip(self.blocks, plan.layers, strict=True):
             x_TD = block(x_TD, queries, attend)
-        return F.embedding(plan.outputs, self.norm(x_TD))
+        states_VD = self.norm(F.embedding(plan.outputs, x_TD))
+        return torch.cat([states_VD[:, : -self.widen.in_features], self._tastes(inputs.items_TI, tokens)], 1)
+
+    def read(self, embeddings: Embeddings, events: Embedded, views: Views) -> tuple[Ints, Tensor]:
+        """All the views in one pass: those that have tokens, and their outputs."""
+        served, tokens = views.tokens()
+        if not len(served):
+            return served, self.norm.weight.new_zeros(0, len(self.norm.weight))
+        return served, self(embeddings.of_tokens(events, tokens), tokens)
+
+    def _tastes(self, items_TI: Tensor, tokens: Tokens) -> Tensor:
+        tensor, last = partial(torch.as_tensor, device=self.device), tokens.outputs
+        engaged = np.flatnonzero((tokens.role == ORGANIC) | (tokens.role == CLICKED))
+        oldest = np.maximum(tokens.segment_start[last], tokens.position[last] - self.window * len(self.blocks))
+        start, stop = np.searchsorted(tokens.position[engaged], oldest), np.searchsorted(engaged, last, "right")
+        # In fp32, the running total would carry the rounding of one user into the next.
+        totals_TI = F.pad(F.embedding(tensor(engaged), items_TI).double().cumsum(0), (0, 0, 1, 0))
+        sums_VI = F.embedding(tensor(stop), totals_TI) - F.embedding(tensor(start), totals_TI)
+        return sums_VI.float() / tensor(stop - start + TASTE_PRIOR)[:, None]
 
 
 def plain_plan(encoder: Encoder, tokens: Tokens) -> Plan:
@@ -165,6 +202,12 @@ class Tower(nn.Module):
         for cross in self.crosses:
             x = first * cross(x) + x
         return torch.add(self.mlp(x), self.direct(first))
+
+    @torch.no_grad()
+    def start_as(self, projection: Tensor, mean_input: Tensor) -> None:
+        """Centred, since retrieval keeps popularity in its means, and a click does not follow that."""
+        self.direct.weight.copy_(projection)
+        self.mlp.get_parameter("2.bias").sub_(projection @ mean_input)
 
 
 class Towers(nn.Module):

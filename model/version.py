@@ -40,8 +40,8 @@ SIZES = {
     "paper": Size(),
     "small": Size(
         input_width=32,
-        width=48,
-        heads=3,
+        width=64,
+        heads=2,
         offline_layers=3,
         runtime_layers=3,
         runtime_alibi=True,

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from longhist.model.history import NEVER, Timelines
@@ -24,11 +25,14 @@ class Batch:
     fresh: NDArray[np.bool_]
     """The events to learn from. The others are there as history, and another batch learns from them."""
     tokens: int
+    crowd: pa.Table
+    """Engagements of many users, to draw negatives from."""
 
 
 def batches(corpus: Corpus, manifest: Manifest, until: int, budget: int, rng: np.random.Generator) -> Iterator[Batch]:
     for chunk in corpus(rng):
         chunk = chunk.keep(chunk.times < until).newest(manifest.surfaces, (MAX_PIECES + 1) * manifest.max_tokens // 2)
+        crowd = chunk.events.filter(is_engagement(chunk, manifest))
         before = np.r_[0, np.cumsum(chunk.tokens(manifest.surfaces))]
         # A history that is too long goes in pieces that overlap by half: each event still has half a window behind it.
         half = manifest.max_tokens // 2 - 1
@@ -46,7 +50,12 @@ def batches(corpus: Corpus, manifest: Manifest, until: int, budget: int, rng: np
             offsets = np.searchsorted(owner, np.arange(end - begin + 1))
             timelines = Timelines(chunk.users.take(user[begin:end]), chunk.events.take(rows), offsets)
             tokens = int((before[stop] - before[fresh_from])[begin:end].sum())
-            yield Batch(timelines, rows >= fresh_from[begin:end][owner], tokens)
+            yield Batch(timelines, rows >= fresh_from[begin:end][owner], tokens, crowd)
+
+
+def is_engagement(timelines: Timelines, manifest: Manifest) -> NDArray[np.bool_]:
+    """An organic event, or an ad that was clicked."""
+    return np.asarray((timelines.tokens(manifest.surfaces) == 1) | (timelines.click_times != NEVER))
 
 
 def labels_of(timelines: Timelines) -> NDArray[np.float32]:

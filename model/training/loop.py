@@ -15,9 +15,11 @@ from torch.utils.checkpoint import checkpoint as recomputed
 from longhist.model.history import to_micros
 from longhist.model.network import Embeddings, Encoder, Model
 from longhist.model.precision import training_dtype, use_tuned_attention
+from longhist.model.training.backbone import Backbone
 from longhist.model.training.batches import Batch, Corpus, batches
 from longhist.model.training.checkpoint import Checkpoint, Progress
-from longhist.model.training.objectives import Backbone, Finetuning, Losses, Pretraining
+from longhist.model.training.finetuning import Finetuning
+from longhist.model.training.pretraining import Pretraining
 from longhist.model.training.recipe import Recipe
 from longhist.model.training.tables import BOLDNESS, Tables
 from longhist.model.version import Manifest, ModelError
@@ -90,8 +92,8 @@ class Training:
 class Stepper:
     def __init__(self, objective: nn.Module, manifest: Manifest, recipe: Recipe, device: torch.device) -> None:
         self._objective, self._recipe, self._device = objective, recipe, device
-        self._table_rate = recipe.table_rate and recipe.table_rate * (
-            BOLDNESS if isinstance(objective, Pretraining) else 1
+        self._boldness, self._pace = (
+            (BOLDNESS, 1.0) if isinstance(objective, Pretraining) else (1, recipe.finetune_pace)
         )
         self.dtype = training_dtype(manifest, device)
         tables: list[nn.Parameter] = []
@@ -106,14 +108,14 @@ class Stepper:
             weight for weight in objective.parameters() if weight.numel() and all(weight is not t for t in tables)
         ]
         self._weights = tables + others
-        self.optimizer = torch.optim.Adam([{"params": tables}, {"params": others}], fused=True)
+        self.optimizer = torch.optim.Adam([{"params": group} for group in (*tables, others)], fused=True)
         for weight in self._weights:
             weight.grad = torch.zeros_like(weight)
 
     def step(self, batch: Batch | None, rate: float, rng: np.random.Generator) -> tuple[int, dict[str, float]]:
         """The tokens that all processes learned from, which is 0 at the end of an epoch, and this one's losses."""
         self.optimizer.zero_grad(set_to_none=False)
-        losses: Losses = {}
+        losses: dict[str, Tensor] = {}
         if batch is not None:
             with torch.autocast(self._device.type, self.dtype, enabled=self.dtype != torch.float32):
                 losses = self._objective(batch, rng)
@@ -128,8 +130,10 @@ class Stepper:
             norm = nn.utils.clip_grad_norm_(self._weights, 1.0 * learners)
             if not math.isfinite(loss + norm.item()):
                 raise ModelError("The loss is no longer finite, so no version was saved. Lower model.learning_rate.")
-            tables, others = self.optimizer.param_groups
-            tables["lr"], others["lr"] = self._table_rate or rate, rate
+            ids, terms, others = self.optimizer.param_groups
+            ids["lr"] = terms["lr"] = others["lr"] = self._pace * rate
+            if table_rate := self._recipe.table_rate:
+                ids["lr"], terms["lr"] = table_rate, self._boldness * table_rate
             self.optimizer.step()
         return int(tokens), values
 

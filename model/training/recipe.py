@@ -12,6 +12,8 @@ class Recipe:
     """The defaults are the paper's section 4.2. The rest is for logs so small that three epochs would memorise them."""
 
     learning_rate: float = 2e-4
+    finetune_pace: float = 1
+    """The share of the learning rate that fine-tuning has."""
     batch_tokens: int = 50_000
     pretrain_epochs: int = 1
     finetune_epochs: int = 3
@@ -34,5 +36,7 @@ class Recipe:
         return float(self.learning_rate / 2 ** sum(progress >= point for point in (0.4, 0.6, 0.8)))
 
 
-_SMALL = Recipe(learning_rate=3e-3, batch_tokens=8192, vector_dropout=0.25, anneal=True, table_rate=1.5e-3)
+_SMALL = Recipe(
+    learning_rate=1.5e-3, finetune_pace=0.5, batch_tokens=8192, vector_dropout=0.25, anneal=True, table_rate=1.5e-3
+)
 RECIPES = {"paper": Recipe(), "small": _SMALL, "tiny": replace(_SMALL, learning_rate=5e-3, table_rate=3e-3)}

@@ -5,6 +5,7 @@ rest of the model learns to trust it. So each epoch of fine-tuning starts by shr
 tables that are kept are their average over the last epoch, which is what the rest of the model was fitted against.
 """
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,8 +14,8 @@ from longhist.model.tokenizer import Fields
 
 RARE_USES = 1500
 """A row with this many uses keeps half of what it has learned."""
-BOLDNESS = 15
-"""How much faster the tables move in pre-training. What that teaches to rare rows is dropped anyway."""
+BOLDNESS = 20
+"""How much faster words and features move in pre-training. Ids do not: most are rare, and would drown the words."""
 
 
 class Uses(nn.Module):
@@ -28,8 +29,14 @@ class Uses(nn.Module):
         self.register_buffer("ids", torch.zeros(len(embeddings.ids)))
         self.register_buffer("terms", torch.zeros(len(embeddings.terms)))
 
-    def count(self, fields: Fields) -> None:
-        for counts, rows in ((self.ids, fields.id_rows[fields.id_rows >= 0]), (self.terms, fields.term_rows)):
+    def count(self, fields: Fields, events: int) -> None:
+        """Of the first `events` only."""
+        ids, bag = (
+            fields.id_rows[:events],
+            np.searchsorted(fields.term_offsets, np.arange(len(fields.term_rows)), "right") - 1,
+        )
+        terms = fields.term_rows[bag % len(fields.surface) < events]
+        for counts, rows in ((self.ids, ids[ids >= 0]), (self.terms, terms)):
             counts += torch.bincount(torch.as_tensor(rows, device=counts.device), minlength=len(counts))
 
 

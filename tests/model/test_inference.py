@@ -138,7 +138,7 @@ def test_batch_is_halved_when_memory_runs_out(trained, histories, plain):
     encoder = BatchEncoder(model)
 
     def limit(_, arguments):
-        if len(arguments[0]) > 1300:
+        if len(arguments[0].tokens_TI) > 1300:
             raise torch.OutOfMemoryError
 
     model.offline.register_forward_pre_hook(limit)

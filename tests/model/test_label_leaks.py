@@ -12,7 +12,9 @@ from made_up_events import made_up_rows, manifest_of, random_model, timelines_of
 from longhist.model.inference import Runner
 from longhist.model.prediction import Predictor
 from longhist.model.tokenizer import tokenize
-from longhist.model.training.objectives import Backbone, Finetuning, Pretraining
+from longhist.model.training.backbone import Backbone
+from longhist.model.training.finetuning import Finetuning
+from longhist.model.training.pretraining import Pretraining
 from longhist.model.version import Variant
 from longhist.model.views import Views
 

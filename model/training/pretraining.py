@@ -1,0 +1,119 @@
+"""The losses of the paper's section 3.2. One pass over a user serves all their events."""
+
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from longhist.model.history import Ints, Timelines
+from longhist.model.network import Embedded
+from longhist.model.tokenizer import stable_hash, tokenize
+from longhist.model.training.backbone import Backbone
+from longhist.model.training.batches import Batch, is_engagement, labels_of
+from longhist.model.version import Manifest
+from longhist.model.views import Views, request_cutoffs
+
+FREQUENCY_ROWS = 1 << 16
+MAX_QUERIES = 4096
+STRANGERS = 768
+"""Engagements drawn from outside the batch as further negatives: one long history may fill a batch by itself."""
+OWN = 0.2
+"""The weight of a surface's own projections, beside the shared ones."""
+
+
+class Frequencies(nn.Module):
+    """After Yi et al. (2019): a target's chance to be in a batch is 1 over the mean gap between its batches."""
+
+    last_seen: Tensor
+    gap: Tensor
+    steps: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("last_seen", torch.zeros(FREQUENCY_ROWS))
+        self.register_buffer("gap", torch.zeros(FREQUENCY_ROWS))
+        self.register_buffer("steps", torch.zeros(()))
+
+    def log_q(self, hashes: Tensor) -> Tensor:
+        rows = hashes % FREQUENCY_ROWS
+        self.steps += 1
+        since, gap = self.steps - self.last_seen[rows], self.gap[rows]
+        self.gap[rows] = torch.where(gap > 0, gap.lerp(since, 0.1), since)
+        self.last_seen[rows] = self.steps
+        return -self.gap[rows].log()
+
+
+class Heads(nn.Module):
+    """One surface's: the click head of equation 2, and the projections of equation 3."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        super().__init__()
+        size = manifest.size
+        self.click = nn.Linear(size.width + size.input_width, 1)
+        self.user, self.target = nn.Linear(size.width, size.tower_width), nn.Linear(size.input_width, size.tower_width)
+        self.frequencies = Frequencies()
+
+    def retrieval(self, shared: Backbone, states_VD: Tensor, items_EI: Tensor, identity: Ints, owner: Ints) -> Tensor:
+        """The first items are the states' targets, and the rest are strangers'. Each distinct one counts once.
+
+        What only the same user engaged with is no negative: it would teach that a lasting interest predicts nothing.
+        """
+        tensor, count = partial(torch.as_tensor, device=states_VD.device), len(states_VD)
+        hashes, first, target = np.unique(identity, return_index=True, return_inverse=True)
+        sole_owner = owner[first]
+        sole_owner[target[owner != sole_owner[target]]] = -1
+        positive_V, items_XI = tensor(target[:count]), items_EI[tensor(first)]
+        own_VX = (tensor(owner[:count, None]) == tensor(sole_owner)).scatter_(1, positive_V[:, None], False)
+
+        users_VW = shared.user(states_VD) + OWN * self.user(states_VD)
+        targets_XW = shared.target(items_XI) + OWN * self.target(items_XI)
+        logits_VX = (users_VW @ targets_XW.T).float() - self.frequencies.log_q(tensor(hashes))
+        return F.cross_entropy(logits_VX.masked_fill(own_VX, -torch.inf), positive_V)
+
+
+class Pretraining(nn.Module):
+    def __init__(self, backbone: Backbone, manifest: Manifest) -> None:
+        super().__init__()
+        self.backbone, self.manifest = backbone, manifest
+        self.heads = nn.ModuleList(Heads(manifest) for _ in manifest.surfaces)
+
+    def states(self, timelines: Timelines, rows: Ints, events: Embedded) -> tuple[Ints, Tensor]:
+        """What is known just before each event, with an ad's context. A user's first organic event has nothing."""
+        is_ad = timelines.tokens(self.manifest.surfaces)[rows] > 1
+        cutoff, _ = request_cutoffs(timelines, self.manifest, rows)
+        views = Views(
+            timelines, self.manifest, timelines.owner[rows], cutoff, request=np.where(is_ad, rows, -1), exact=False
+        )
+        served, states_VD = self.backbone.encoder.read(self.backbone.embeddings, events, views)
+        return rows[served], states_VD
+
+    def forward(self, batch: Batch, rng: np.random.Generator) -> dict[str, Tensor]:
+        timelines, backbone = batch.timelines, self.backbone
+        drawn = batch.crowd.take(rng.choice(len(batch.crowd), min(STRANGERS, len(batch.crowd)), replace=False))
+        table, owner = pa.concat_tables([timelines.events, drawn]), np.r_[timelines.owner, np.full(len(drawn), -1)]
+        fields = tokenize(table, self.manifest)
+        events = backbone.embeddings(fields)
+        backbone.uses.count(fields, len(timelines.events))
+        rows, states_VD = self.states(timelines, np.flatnonzero(batch.fresh), events)
+        if not len(rows):
+            return {}
+        tensor, clicked = partial(torch.as_tensor, device=states_VD.device), labels_of(timelines)[rows]
+        backbone.note(states_VD, events.item_EI)
+        identity = stable_hash(pc.coalesce(table["item_id"], table["text"]).combine_chunks())
+        engaged, losses = is_engagement(timelines, self.manifest)[rows] & (identity[rows] >= 0), {}
+        for number, (name, kind) in enumerate(self.manifest.surfaces.items()):
+            heads, here = self.heads[number], fields.surface[rows] == number
+            assert isinstance(heads, Heads)
+            if kind == "ads" and here.any():
+                logits_V1 = heads.click(torch.cat([states_VD[tensor(here)], events.banner_EI[tensor(rows[here])]], 1))
+                labels_V1 = tensor(clicked[here, None])
+                losses[f"click/{name}"] = F.binary_cross_entropy_with_logits(logits_V1.float(), labels_V1)
+            if len(asked := np.flatnonzero(here & engaged)[:MAX_QUERIES]):
+                items = np.r_[rows[asked], np.flatnonzero((owner < 0) & (fields.surface == number) & (identity >= 0))]
+                found = states_VD[tensor(asked)], events.item_EI[tensor(items)], identity[items], owner[items]
+                losses[f"retrieval/{name}"] = heads.retrieval(backbone, *found)
+        return losses
