@@ -18,6 +18,7 @@ Ints = NDArray[np.int64]
 
 TIME = pa.timestamp("us", "UTC")
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+HOUR = 3_600_000_000
 NEVER = np.iinfo(np.int64).max
 TOKENS_PER_EVENT = {"ads": 2, "organic": 1}
 
@@ -125,6 +126,10 @@ class Timelines:
     def keep(self, rows: NDArray[np.bool_]) -> Self:
         """The same users, with only some of their events."""
         return self if rows.all() else type(self)(self.users, self.events.filter(rows), _offsets(rows)[self.offsets])
+
+    def between(self, start: int, stop: int) -> Self:
+        """The same users, with only this range of the rows."""
+        return type(self)(self.users, self.events[start:stop], self.offsets.clip(start, stop) - start)
 
     def including(self, users: pa.Array | pa.ChunkedArray) -> Self:
         """With those of `users` who are not here added at the end, with no events."""

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from longhist.model.history import Ints, micros_of
+from longhist.model.history import HOUR, Ints, micros_of
 from longhist.model.version import Manifest
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,6 @@ MAX_TERMS = 64
 MAX_POSITION = 32
 BETWEEN_WORDS = r"[^\p{L}\p{M}\p{N}]+"
 BETWEEN_ASCII_WORDS = "[^0-9A-Za-z]+"
-HOUR = 3_600_000_000
 
 
 @dataclass(frozen=True)

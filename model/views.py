@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from longhist.model.history import NEVER, Ints, Timelines
+from longhist.model.history import HOUR, NEVER, Ints, Timelines
 from longhist.model.tokenizer import spans
 from longhist.model.version import Manifest
 
@@ -22,7 +22,9 @@ CONTEXT, ORGANIC, UNCLICKED, CLICKED = range(4)
 GAP_EDGES = np.r_[1, 1_000_000 * 2 ** np.arange(26)]
 """Microseconds. Gaps go in buckets: none at all, under a second, and then doubling up to a year."""
 NO_GAP = len(GAP_EDGES) + 1
-TRAINING_GRID = 6 * 3600 * 1_000_000
+GRID = 6 * HOUR
+BOT_EVENTS = 2000
+"""In a day. Each cutoff in a history that is too long costs a pass of its own, and a bot has millions."""
 
 
 @dataclass(frozen=True)
@@ -98,13 +100,15 @@ class Views:
         """What the offline encoder had read for the impressions at `rows`, if their vectors were this old.
 
         Unless `exact`, cutoffs are put back to a grid and clicks that cross it are hidden, so a user is one segment.
+        A bot's are always put back.
         """
-        cutoff = timelines.times[rows] - age // timedelta(microseconds=1)
+        owner, cutoff = timelines.owner[rows], timelines.times[rows] - age // timedelta(microseconds=1)
         cutoff = np.minimum(cutoff, request_cutoffs(timelines, manifest, rows)[0])
-        if not exact:
-            cutoff -= cutoff % TRAINING_GRID
-            timelines = timelines.unclicked(timelines.click_times // TRAINING_GRID > timelines.times // TRAINING_GRID)
-        return cls(timelines, manifest, timelines.owner[rows], cutoff)
+        if exact:
+            day = _search(timelines.owner, timelines.times, owner, np.stack([cutoff - 24 * HOUR, cutoff]), "left")
+            return cls(timelines, manifest, owner, cutoff - cutoff % GRID * (day[1] - day[0] > BOT_EVENTS))
+        timelines = timelines.unclicked(timelines.click_times // GRID > timelines.times // GRID)
+        return cls(timelines, manifest, owner, cutoff - cutoff % GRID)
 
     @classmethod
     def of_requests(cls, timelines: Timelines, manifest: Manifest, rows: Ints, *, exact: bool = True) -> Self:

@@ -5,9 +5,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from longhist.model.history import Ints, Timelines
+from longhist.model.history import HOUR, Ints, Timelines
 
-HOUR = 3_600_000_000
 PRIOR_IMPRESSIONS = 4
 
 

@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 
 from longhist.jobs.logs.layout import REASON, ROWS, VALUE
 from longhist.jobs.warehouse.erasures import Erasures
-from longhist.jobs.warehouse.ledger import HOUR
 from longhist.jobs.warehouse.parquet import DataFile, FileWriter, Folder
-from longhist.model.history import earliest_copies, micros_of
+from longhist.model.history import HOUR, earliest_copies, micros_of
 
 ORDER = "__order"
 """Rows come sorted by this. It rises with the slot, and copies of one event share it."""

@@ -4,12 +4,13 @@ import numpy as np
 import pyarrow.compute as pc
 import pytest
 import torch
-from made_up_events import DAY, made_up_timelines, manifest_of, random_model
+from made_up_events import DAY, START, made_up_timelines, manifest_of, random_model, timelines_of
 
-from longhist.model.history import Timelines
+from longhist.model.history import NEVER, Timelines
 from longhist.model.inference import Runner
-from longhist.model.network import plain_plan
+from longhist.model.network import TASTE_PRIOR, plain_plan
 from longhist.model.precision import use_tuned_attention
+from longhist.model.prediction import Predictor
 from longhist.model.tokenizer import tokenize
 from longhist.model.version import Variant
 from longhist.model.views import Views, request_cutoffs
@@ -49,6 +50,38 @@ def test_runtime_state_of_any_request_is_that_of_its_own_history_and_context(see
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+def test_bot_costs_four_passes_a_day_and_a_busy_person_keeps_exact_cutoffs():
+    manifest = manifest_of(max_tokens=64)
+
+    def passes_on_the_last_day(events_a_day):
+        times = START + np.arange(5 * events_a_day) * DAY // events_a_day
+        timelines = timelines_of([{"user": "puid:1", "surface": "feed", "timestamp": time} for time in times.tolist()])
+        rows = np.arange(4 * events_a_day, 5 * events_a_day)
+        return len(Views.of_vectors(timelines, manifest, rows, manifest.lag).sizes)
+
+    assert passes_on_the_last_day(1900) == 1900
+    assert passes_on_the_last_day(2100) == 5  # the day begins inside a step of the grid
+
+
+@pytest.mark.parametrize("architecture", ["split", "ceiling"])
+def test_predictions_do_not_depend_on_how_many_are_made_at_once(architecture, monkeypatch):
+    model = random_model(manifest_of(Variant(architecture=architecture, recent_tokens=6), max_tokens=24))
+    timelines = made_up_timelines(3, [5, 150, 30])
+    rows = np.flatnonzero(timelines.tokens(model.manifest.surfaces) == 2)
+    together = Predictor(model).predict(timelines, rows)
+    monkeypatch.setattr("longhist.model.prediction.IMPRESSIONS_AT_ONCE", 3)
+    np.testing.assert_allclose(Predictor(model).predict(timelines, rows), together, atol=1e-5)
+
+
+def test_vector_ends_in_the_mean_of_what_its_user_engaged_with():
+    model, timelines = random_model(manifest_of()), made_up_timelines(0, [60, 9])
+    items = model.embeddings(tokenize(timelines.events, model.manifest)).item_EI
+    engaged = (timelines.click_times != NEVER) | np.asarray(pc.equal(timelines.events["surface"], "query"))
+    for user, vector in enumerate(Runner(model, model.offline)(timelines, Views.of_all(timelines, model.manifest))):
+        own = items[engaged & (timelines.owner == user)]
+        torch.testing.assert_close(vector[-items.shape[1] :], own.sum(0) / (len(own) + TASTE_PRIOR))
+
+
 def known_clicks(timelines, cutoffs):
     return pc.if_else(timelines.click_times < cutoffs[timelines.owner], timelines.events["clicked_at"], None)
 
@@ -59,7 +92,8 @@ def test_tuned_attention_has_the_plain_models_gradients(part):
     timelines, encoder = made_up_timelines(0, [150, 3, 30]), getattr(model, part)
     rows = np.flatnonzero(timelines.tokens(model.manifest.surfaces) == 2)
     _, tokens = Views.of_requests(timelines, model.manifest, rows).tokens()
-    inputs = model.embeddings.of_tokens(model.embeddings(tokenize(timelines.events, model.manifest)), tokens).detach()
+    with torch.no_grad():
+        inputs = model.embeddings.of_tokens(model.embeddings(tokenize(timelines.events, model.manifest)), tokens)
     direction = torch.randn(len(rows), model.manifest.width)
 
     def gradients():
