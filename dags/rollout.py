@@ -19,8 +19,7 @@ def promote(config: Config) -> DAG:
 
 def rollback(config: Config) -> DAG:
     with longhist_dag(config, "rollback", "Refresh the previous model version, and make it live again.") as dag:
-        # After a try that worked but was not heard from, another would roll back the rollback.
-        switch_version(config, "rollback", lambda context: [], retries=0)
+        switch_version(config, "rollback", lambda context: [])
     return dag
 
 

@@ -100,14 +100,17 @@ def rollback(
     verdict = rollback_target(config, warehouse, cutoff)
     if verdict.failures:
         raise JobError("\n".join(verdict.failures))
+    if verdict.model_version == warehouse.rollout.state().live:
+        log.info("Already rolled back to %s. To go further back, promote that version.", verdict.model_version)
     return _roll_out(config, warehouse, verdict.model_version, "rollback", cutoff, device)
 
 
 def rollback_target(config: Config, warehouse: Warehouse, cutoff: datetime | None = None) -> Verdict:
-    lineage = warehouse.rollout.state().lineage
-    if len(lineage) < 2:
+    """After a rollback it is the live version, so that a rerun finishes the first and does not go further back."""
+    rollout = warehouse.rollout.state()
+    if not (earlier := rollout.lineage if rollout.rolled_back else rollout.lineage[:-1]):
         return Verdict("", ["No version was live before this one. `longhist models` lists those that can be promoted."])
-    return Verdict(lineage[-2], objections(config, warehouse, lineage[-2], force=True, beside=False, cutoff=cutoff))
+    return Verdict(earlier[-1], objections(config, warehouse, earlier[-1], force=True, beside=False, cutoff=cutoff))
 
 
 def retire(config: Config, warehouse: Warehouse, version: str) -> dict[str, object]:

@@ -58,7 +58,7 @@ def refresh_after(config: Config, load: Command, *, merge: bool = True, plan_arg
     return publish
 
 
-def switch_version(config: Config, name: str, arguments: Callable[[Context], list[str]], **options: Any) -> Command:
+def switch_version(config: Config, name: str, arguments: Callable[[Context], list[str]]) -> Command:
     """check >> plan >> encode >> `name`, so that a refused version costs no GPU hours. Returns `check`."""
 
     def for_everyone(context: Context) -> list[str]:
@@ -68,7 +68,7 @@ def switch_version(config: Config, name: str, arguments: Callable[[Context], lis
         return [*arguments(context), f"--cutoff={report_of('plan', context)['cutoff']}"]
 
     check = command(config, name, lambda context: [*arguments(context), "--dry-run"], task_id="check")
-    check >> _encode_shards(config, for_everyone, command(config, name, as_planned, **options))
+    check >> _encode_shards(config, for_everyone, command(config, name, as_planned))
     return check
 
 

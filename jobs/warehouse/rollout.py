@@ -20,6 +20,7 @@ class Rollout:
     sequence: int = 0  # the number of steps so far
     served: list[str] = field(default_factory=list)
     lineage: list[str] = field(default_factory=list)  # the live version last, and before it those to roll back to
+    rolled_back: bool = False  # the live version became so by a rollback
     retired_at: dict[str, datetime] = field(default_factory=dict)
 
     @property
@@ -36,9 +37,12 @@ class Rollout:
         if version not in self.served:
             self.served.append(version)
             self.retired_at.pop(version, None)
-        if action == "rollback" and version in self.lineage:
+        if action == "serve":
+            return
+        self.rolled_back = action == "rollback"
+        if self.rolled_back and version in self.lineage:
             del self.lineage[self.lineage.index(version) + 1 :]
-        elif action != "serve":
+        else:
             self.lineage = [*(earlier for earlier in self.lineage if earlier != version), version]
 
 

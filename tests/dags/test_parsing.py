@@ -60,7 +60,7 @@ def test_every_task_has_a_timeout_and_all_but_two_are_retried(write_config):
     dags = build_dags(write_config('[airflow]\nretries = 5\ntimeouts = { encode = "90m" }'))
     assert all(task.execution_timeout for task in tasks(dags))
     assert dags["longhist_daily"].get_task("encode").execution_timeout == timedelta(minutes=90)
-    assert {task.task_id for task in tasks(dags) if task.retries != 5} == {"refresh", "rollback"}
+    assert {task.task_id for task in tasks(dags) if task.retries != 5} == {"refresh"}
 
 
 def test_two_names_share_no_dag_pool_or_asset(write_config):

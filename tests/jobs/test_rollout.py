@@ -28,16 +28,19 @@ def test_version_is_served_and_kept_fresh_from_promote_until_retire(project):
     assert [model["state"] for model in project.run("models")["models"]] == ["retired", "live"]
 
 
-def test_rollback_refreshes_the_previous_version_and_never_returns_to_the_bad_one(project):
-    first, second = project.serve(), project.serve()
+def test_rollback_refreshes_the_previous_version_and_a_rerun_goes_no_further(project):
+    first = project.serve()
+    assert "No version was live before" in project.fail("rollback")
+    second = project.serve()
     project.serve()
     project.run("retire", second)
     project.log("1.csv", [event("1", 1)])
     project.run("refresh")
     report = project.run("rollback")
     assert (report["live"], report["encoded"], project.store.get("puid:1").model_version) == (second, 1, second)
-    assert project.run("rollback")["live"] == first
-    assert "No version was live before" in project.fail("rollback")
+    assert project.run("rollback")["live"] == second
+    assert project.run("promote", first, "--force")["live"] == first
+    assert project.run("rollback")["live"] == second
 
 
 def test_partly_encoded_version_is_never_served(project):
