@@ -1,11 +1,8 @@
-import socket
-import subprocess
-import time
-
 import pytest
 import redis
 from hypothesis import HealthCheck, settings
 from project import Project
+from redis_servers import Server
 
 from longhist.jobs.config import load_config
 from longhist.jobs.spark import Spark
@@ -16,14 +13,9 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session")
 def redis_server(tmp_path_factory):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    arguments = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
-    with subprocess.Popen(arguments, cwd=tmp_path_factory.mktemp("redis"), stdout=subprocess.DEVNULL) as server:
-        while subprocess.run(["redis-cli", "-p", str(port), "ping"], capture_output=True).returncode:
-            time.sleep(0.05)
-        yield f"redis://127.0.0.1:{port}/0"
-        server.kill()
+    server = Server(tmp_path_factory.mktemp("redis"))
+    yield server.url
+    server.kill()
 
 
 @pytest.fixture

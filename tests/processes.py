@@ -10,7 +10,7 @@ def eventually(condition, seconds=240):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still not true after {seconds} s"
-        time.sleep(0.2)
+        time.sleep(0.05)
     return value
 
 

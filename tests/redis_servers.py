@@ -1,29 +1,13 @@
 """Real Redis servers on loopback, for tests that stop, fill, reshard or fail them over."""
 
-import socket
 import subprocess
-import time
 
 import redis
+from processes import eventually
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            if condition():
-                return
-        except redis.ConnectionError:
-            pass
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
+from longhist.jobs.local.servers import free_port, is_listening
 
 
 class Server:
@@ -39,7 +23,7 @@ class Server:
 
     def start(self):
         self.process = subprocess.Popen(self._arguments, cwd=self.folder, stdout=subprocess.DEVNULL)
-        wait_until(self.client.ping)
+        eventually(lambda: is_listening(self.port) and self.client.ping())
 
     def kill(self):
         self.process.kill()
@@ -58,7 +42,7 @@ class Cluster:
             node.client.execute_command("CLUSTER", "ADDSLOTSRANGE", first, end - 1)
         for node in self.nodes[1:]:
             node.client.execute_command("CLUSTER", "MEET", "127.0.0.1", self.nodes[0].port, buses[0])
-        wait_until(lambda: all(b"cluster_state:ok" in _cluster(node, "INFO") for node in self.nodes))
+        eventually(lambda: all(b"cluster_state:ok" in _cluster(node, "INFO") for node in self.nodes))
         self.url = "redis+cluster://" + ",".join(f"127.0.0.1:{node.port}" for node in self.nodes)
 
     def move_slot(self, slot, source, target, half_way=lambda: None):
@@ -81,10 +65,10 @@ class SentinelGroup:
     def __init__(self, start):
         self.primary = start("repl-diskless-sync-delay 0")
         self.replica = start(f"replicaof 127.0.0.1 {self.primary.port}")
-        wait_until(lambda: self.replica.client.info("replication")["master_link_status"] == "up")
+        eventually(lambda: self.replica.client.info("replication")["master_link_status"] == "up")
         watch = [f"sentinel monitor vectors 127.0.0.1 {self.primary.port} 1"]
         self.sentinel = start(*watch, "sentinel down-after-milliseconds vectors 1500", sentinel=True)
-        wait_until(
+        eventually(
             lambda: [r for r in self.sentinel.client.sentinel_slaves("vectors") if r["master-link-status"] == "ok"]
         )
         self.url = f"redis+sentinel://127.0.0.1:{free_port()},127.0.0.1:{self.sentinel.port}/vectors"

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from redis_servers import wait_until
+from processes import eventually
 
 from longhist.featurestore import Backlog, ClickWatch, StoreWriter, VectorStore
 
@@ -90,5 +90,5 @@ def test_lease_outlasts_a_long_run_but_not_one_that_failed_or_never_started(writ
     store.notify_click("puid:1")
     with pytest.raises(KeyError):
         long_run_that_fails()
-    wait_until(lambda: take_lease(redis_url, seconds=0.1))
-    wait_until(lambda: take_lease(redis_url))
+    eventually(lambda: take_lease(redis_url, seconds=0.1))
+    eventually(lambda: take_lease(redis_url))

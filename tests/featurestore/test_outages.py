@@ -7,7 +7,6 @@ from datetime import timedelta
 import numpy as np
 import pytest
 from published import CUTOFF, DAY, TERMS, USERS, columns, publish, reads_everyone, serving, write
-from redis_servers import free_port
 
 from longhist.featurestore import (
     AsyncVectorStore,
@@ -18,6 +17,7 @@ from longhist.featurestore import (
     VersionUnavailableError,
     digest,
 )
+from longhist.jobs.local.servers import free_port
 
 CROWD = [f"puid:{number}" for number in range(4000)]
 

@@ -6,8 +6,8 @@ from datetime import UTC, timedelta
 
 import numpy as np
 import pytest
+from processes import eventually
 from published import CUTOFF, TERMS, USERS, publish, reads_everyone, serving, vector_of, write
-from redis_servers import wait_until
 
 from longhist.featurestore import AsyncVectorStore, VersionUnavailableError, digest
 
@@ -124,7 +124,7 @@ def test_expired_users_raise_while_refreshed_ones_are_still_read(writer, redis_u
     if rewritten:
         write(brief.update("v1"))
     write(writer.update("v1"), [ANN])
-    wait_until(lambda: writer.records("v1", list(map(digest, USERS))).count(None) == len(USERS) - 1)
+    eventually(lambda: writer.records("v1", list(map(digest, USERS))).count(None) == len(USERS) - 1)
     for users in ([USERS[1]], [ANN, USERS[1]]):
         with pytest.raises(VersionUnavailableError, match="expired"):
             store.get_many(users)

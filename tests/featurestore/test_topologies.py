@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from processes import eventually
 from published import CUTOFF, DAY, TERMS, USERS, columns, publish, reads_everyone, serving, write
 from redis.crc import key_slot
-from redis_servers import Cluster, SentinelGroup, free_port, wait_until
+from redis_servers import Cluster, SentinelGroup
 
 from longhist.featurestore import (
     AsyncVectorStore,
@@ -19,6 +20,7 @@ from longhist.featurestore import (
     VersionUnavailableError,
     digest,
 )
+from longhist.jobs.local.servers import free_port
 
 CROWD = [f"puid:{number}" for number in range(5000)]
 DOCUMENTED_USERS = re.findall(r"^user .*", (Path(__file__).parents[2] / "docs/redis.md").read_text(), re.MULTILINE)
@@ -78,7 +80,7 @@ def test_everything_works_over_tls_with_client_certificates(start, tmp_path, sch
         clustered = ["cluster-enabled yes", "tls-cluster yes", f"cluster-port {free_port()}"]
         node = start(*settings, *clustered, "cluster-announce-ip 127.0.0.1").client
         node.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
-        wait_until(lambda: b"cluster_state:ok" in node.execute_command("CLUSTER", "INFO"))
+        eventually(lambda: b"cluster_state:ok" in node.execute_command("CLUSTER", "INFO"))
     else:
         start(*settings)
     if scheme == "rediss+sentinel":
@@ -189,7 +191,7 @@ def test_publish_and_reader_follow_a_sentinel_failover(start):
     with writer.begin("v1") as out:
         write(out, CROWD[:2000])
         written = group.primary.client.info("replication")["master_repl_offset"]
-        wait_until(lambda: group.replica.client.info("replication")["slave_repl_offset"] >= written)
+        eventually(lambda: group.replica.client.info("replication")["slave_repl_offset"] >= written)
         group.primary.kill()
         with pytest.raises(RedisUnavailableError):
             store.get(USERS[0])
@@ -206,7 +208,7 @@ def test_publication_fails_if_it_went_on_writing_to_a_replaced_primary(start):
     with writer.begin("v1") as out:
         write(out, CROWD[:2000])
         group.sentinel.client.sentinel_failover("vectors")
-        wait_until(group.has_failed_over)
+        eventually(group.has_failed_over)
         write(out, CROWD[2000:])
         with pytest.raises(IncompletePublicationError):
             out.complete()
