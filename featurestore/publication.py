@@ -16,7 +16,7 @@ from longhist.featurestore.errors import IncompletePublicationError
 from longhist.featurestore.keys import DIGEST_BYTES, PARTITIONS, Digests, digest_rows
 from longhist.featurestore.record import HALF, Kind, fields_of, pack
 
-USERS_PER_SCRIPT = 32  # readers wait while a script runs
+USERS_PER_SCRIPT = 64  # readers wait while a script runs
 USERS_PER_CHECK = 1 << 16
 LAST_TIMELINES_VERSION = 2**53  # Lua's numbers are exact up to here
 

@@ -3,27 +3,26 @@
 import functools
 import logging
 import time
-from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
+from longhist.jobs.ahead import one_ahead
 from longhist.jobs.config import Config
 from longhist.jobs.run import Run
 from longhist.jobs.triage import Triage, triage
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.parquet import FileWriter
+from longhist.jobs.warehouse.vectors import as_halves
 
 if TYPE_CHECKING:
     from longhist.model.inference import BatchEncoder
 
 log = logging.getLogger(__name__)
-
-Item = TypeVar("Item")
 
 USERS_AT_ONCE = 2048
 PART_SECONDS = 60  # about as much work as a killed shard loses
@@ -74,14 +73,15 @@ def encode(
         encoded, settled = Parts(warehouse, run, version), Parts(warehouse, run, version)
         chunks = triage(config, warehouse, run, warehouse.models.manifest(version), ranges, users)
         with tqdm(desc=version, unit=" tokens", unit_scale=True, disable=None, delay=1) as bar:
-            for chunk in _one_ahead(chunks):
+            for chunk in one_ahead(chunks):
                 settled.add(chunk.settled)
                 if len(chunk.due):
                     share = slots.share_below(ranges, chunk.due_rows["slot"][-1].as_py() + 1)
                     bar.total = round((bar.n + chunk.tokens.sum()) / share)
                 for start in range(0, len(chunk.due), USERS_AT_ONCE):
                     some = np.arange(start, min(start + USERS_AT_ONCE, len(chunk.due)))
-                    encoded.add(chunk.due_rows.take(some), _as_fp16(encoder().encode(chunk.due.take(some), bar.update)))
+                    vectors = encoder().encode(chunk.due.take(some), bar.update)
+                    encoded.add(chunk.due_rows.take(some), as_halves(vectors))
                 report.count(chunk)
                 if bar.disable and len(chunk.due):
                     log.info("%s: %.0f%% done; %s users encoded", version, 100 * share, f"{report.encoded:,}")
@@ -96,20 +96,3 @@ def _load(warehouse: Warehouse, version: str, device: str) -> "BatchEncoder":
     encoder = BatchEncoder.load(warehouse.models.folder(version), device=device)
     log.info("Encoding with %s, in %s", version, encoder.runner.precision)
     return encoder
-
-
-def _as_fp16(vectors: np.typing.NDArray[np.float32]) -> pa.Array:
-    with np.errstate(over="ignore"):  # the writer refuses what has overflowed
-        halves = vectors.astype("<f2")
-    return pa.Array.from_buffers(pa.binary(halves[0].nbytes), len(halves), [None, pa.py_buffer(halves)]).cast(
-        pa.binary()
-    )
-
-
-def _one_ahead(items: Iterator[Item]) -> Iterator[Item]:
-    """Read the next chunk while the model works on this one."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = thread.submit(next, items, None)
-            yield item

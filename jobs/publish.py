@@ -9,14 +9,23 @@ from datetime import UTC, datetime
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from longhist.featurestore import Outcome, StoreWriter, VersionUnavailableError, VersionWriter, digest
+from longhist.jobs.ahead import one_ahead
 from longhist.jobs.cache import announce, connect
 from longhist.jobs.config import Config
 from longhist.jobs.run import served_versions
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.parquet import scan
-from longhist.jobs.warehouse.vectors import VECTOR_CHUNK_ROWS, VECTOR_SCHEMA, current, cutoff_of, without_lapsed
+from longhist.jobs.warehouse.vectors import (
+    VECTOR_CHUNK_ROWS,
+    VECTOR_SCHEMA,
+    current,
+    cutoff_of,
+    halves_of,
+    without_lapsed,
+)
 from longhist.model.history import Ints, micros_of, to_micros
 
 log = logging.getLogger(__name__)
@@ -71,8 +80,10 @@ def _publish_version(
     def send_all(target: VersionWriter, ranges: slots.Ranges) -> Counter[Outcome]:
         outcomes: Counter[Outcome] = Counter()
         files = warehouse.vectors.table.snapshot().of(version)
-        for (rows,) in scan((files, VECTOR_SCHEMA), ranges=ranges, chunk_rows=VECTOR_CHUNK_ROWS):
-            outcomes += _send(target, without_lapsed(current(rows, erasures), lapsed))
+        chunks = scan((files, VECTOR_SCHEMA), ranges=ranges, chunk_rows=VECTOR_CHUNK_ROWS)
+        winners = (without_lapsed(current(rows, erasures), lapsed) for (rows,) in chunks)
+        for rows, digests in one_ahead((rows, _digests(rows)) for rows in winners):
+            outcomes += _send(target, rows, digests)
         return outcomes
 
     if ranges is not None and writer.is_complete(version):
@@ -86,8 +97,11 @@ def _publish_version(
     return outcomes
 
 
-def _send(target: VersionWriter, rows: pa.Table) -> Counter[Outcome]:
-    digests = np.frombuffer(b"".join(map(digest, rows["user"].to_pylist())), "V16")
+def _digests(rows: pa.Table) -> NDArray[np.void]:
+    return np.frombuffer(b"".join(map(digest, rows["user"].to_pylist())), "V16")
+
+
+def _send(target: VersionWriter, rows: pa.Table, digests: NDArray[np.void]) -> Counter[Outcome]:
     header = {name: micros_of(rows[name]) for name in ("cutoff", "timelines_version", "last_event_at", "fingerprint")}
 
     def of(users: Ints, *names: str) -> dict[str, Ints]:
@@ -99,6 +113,5 @@ def _send(target: VersionWriter, rows: pa.Table) -> Counter[Outcome]:
     if len(renewed := np.flatnonzero(pc.equal(rows["state"], "renewed"))):
         outcomes[renewed] = target.renew(digests[renewed], **of(renewed))
     if len(whole := np.flatnonzero(outcomes == Outcome.NEEDS_VECTOR)):
-        vectors = np.frombuffer(b"".join(rows["vector"].take(whole).to_pylist()), "<f2").reshape(len(whole), -1)
-        outcomes[whole] = target.write(digests[whole], vectors, **of(whole))
+        outcomes[whole] = target.write(digests[whole], halves_of(rows["vector"].take(whole)), **of(whole))
     return Counter({Outcome(outcome): count for outcome, count in enumerate(np.bincount(outcomes).tolist()) if count})

@@ -9,6 +9,7 @@ from datetime import datetime
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from longhist.jobs import storage
 from longhist.jobs.warehouse.erasures import Erasures
@@ -86,6 +87,22 @@ class VectorsTable:
 
     def _note(self, file: DataFile) -> str:
         return f"{self._notes}/{file.path.partition('/')[2]}.json"
+
+
+def as_halves(vectors: NDArray[np.float32]) -> pa.Array:
+    """A `vector` column."""
+    with np.errstate(over="ignore"):  # the writer refuses what has overflowed
+        halves = vectors.astype("<f2")
+    fixed = pa.Array.from_buffers(pa.binary(halves[0].nbytes), len(halves), [None, pa.py_buffer(halves)])
+    return fixed.cast(pa.binary())
+
+
+def halves_of(column: pa.ChunkedArray) -> NDArray[np.float16]:
+    """A `vector` column that has no nulls, as a matrix."""
+    joined = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    _, offsets, content = joined.buffers()
+    start, stop = np.frombuffer(offsets, np.int32)[[joined.offset, joined.offset + len(joined)]]
+    return np.frombuffer(content[start:stop], "<f2").reshape(len(joined), -1)
 
 
 def cutoff_of(staged: DataFile) -> int:
