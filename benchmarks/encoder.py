@@ -1,13 +1,16 @@
-"""The paper-size encoder beside stock_encoder.py, on the same history lengths. It needs only what model/ imports.
+"""The paper-size encoder beside stock_encoder.py, on the same history lengths.
 
 Our time includes the tokenizer; the peer's is the layers alone. Weights are random, which costs the same.
+Without --command it needs only what model/ imports.
 """
 
 import argparse
 import json
+import os
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -15,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import torch
+from pyarrow import parquet
 
 from longhist.model.history import EVENT_SCHEMA, NEVER, Timelines
 from longhist.model.inference import BatchEncoder
@@ -64,6 +68,25 @@ def encoding(histories: Timelines, device: torch.device) -> tuple[float, str]:
     return time.perf_counter() - start, encoder.runner.precision
 
 
+def as_command(histories: Timelines) -> tuple[float, int]:
+    """Seconds and peak kilobytes of `longhist encode`, from its start to vectors on disk, with default settings."""
+    with tempfile.TemporaryDirectory() as folder:
+        longhist, events = [sys.executable, "-m", "longhist.jobs.cli"], histories.events
+        log = events.select(["user", "timestamp", "surface", "device", "item_id", "text"])
+        log = log.rename_columns({"user": "puid"}).append_column("clicked", events["clicked_at"].is_valid())
+        parquet.write_table(log, f"{folder}/log.parquet")
+        surfaces = "".join(f'{name} = "{kind}"\n' for name, kind in MANIFEST.surfaces.items())
+        Path(folder, "longhist.toml").write_text(f'[surfaces]\n{surfaces}[sources.log]\npath = "log.parquet"\n')
+        for command in (["ingest"], ["merge"], ["train", "--untrained"]):
+            done = subprocess.run([*longhist, *command, "--json"], cwd=folder, check=True, capture_output=True)
+        encode, start = ["encode", "--json", "--model", json.loads(done.stdout)["model_version"]], time.perf_counter()
+        with subprocess.Popen([*longhist, *encode], cwd=folder, stdout=subprocess.PIPE) as process:
+            report, usage = json.load(process.stdout), os.wait4(process.pid, 0)[2]
+        seconds = time.perf_counter() - start
+    assert report["tokens"] == histories.tokens(MANIFEST.surfaces).sum()
+    return seconds, usage.ru_maxrss
+
+
 def training(histories: Timelines, device: torch.device) -> tuple[float, str]:
     """Pre-training steps, with the losses and Adam, which the peer leaves out."""
     rng, recipe = np.random.default_rng(0), Recipe()
@@ -82,22 +105,32 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=8192, help="about how many in all")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--train", action="store_true", help="forward and backward")
+    parser.add_argument("--command", type=int, metavar="TOKENS", help="also time `longhist encode`, on about so many")
     parser.add_argument("--peers", nargs="*", default=["sdpa:bfloat16", "sdpa:float32"], metavar="PEER:DTYPE")
     parser.add_argument("--seed", type=int, default=7)
     args = parser.parse_args()
 
     rng = np.random.default_rng(args.seed)
     lengths = lengths_of(args.shape, args.tokens, rng)
+    command = {}
+    if args.command:  # first, since a child starts with its parent's peak memory
+        many = lengths * round(args.command / sum(lengths))
+        seconds, peak = as_command(histories_of(many, rng))
+        command = {"tokens": sum(many), "tokens_per_second": round(sum(many) / seconds), "peak_kb": peak}
     seconds, precision = (training if args.train else encoding)(histories_of(lengths, rng), torch.device(args.device))
     rates, peak = {"longhist": sum(lengths) / seconds}, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     for peer in args.peers:
         kind, dtype = peer.split(":")
-        command = [sys.executable, Path(__file__).with_name("stock_encoder.py"), *map(str, lengths), f"--peer={kind}"]
-        command += [f"--dtype={dtype}", f"--device={args.device}", *["--backward"] * args.train]
-        rates[peer] = json.loads(subprocess.check_output(command))["tokens_per_second"]
+        stock = [sys.executable, Path(__file__).with_name("stock_encoder.py"), *map(str, lengths), f"--peer={kind}"]
+        stock += [f"--dtype={dtype}", f"--device={args.device}", *["--backward"] * args.train]
+        rates[peer] = json.loads(subprocess.check_output(stock))["tokens_per_second"]
     report = {"shape": args.shape, "users": len(lengths), "tokens": sum(lengths), "precision": precision}
     report |= {"tokens_per_second": {name: round(rate) for name, rate in rates.items()}, "peak_kb": peak}
-    print(json.dumps(report | {"ratios": {peer: round(rates["longhist"] / rates[peer], 2) for peer in args.peers}}))
+    report["ratios"] = {peer: round(rates["longhist"] / rates[peer], 2) for peer in args.peers}
+    if command:
+        ratios = {peer: round(command["tokens_per_second"] / rates[peer], 2) for peer in args.peers}
+        report["command"] = command | {"ratios": ratios}
+    print(json.dumps(report))
 
 
 if __name__ == "__main__":
