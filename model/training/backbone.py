@@ -53,11 +53,13 @@ class Backbone(nn.Module):
         for encoder in filter(None, (model.offline, model.runtime)):
             encoder.load_state_dict({name: layers[name] for name in encoder.state_dict()})
 
-        # Days later, the last session in a cached vector says little. Its taste still holds.
-        towers, target_WI = model.towers, self.target.weight
+        towers, target_WI, interest_WD = model.towers, self.target.weight, INTEREST * self.user.weight
         taste_WD = nn.functional.pad(LIKENESS * target_WI, (len(self.mean_state) - len(self.mean_item), 0))
-        parts = [taste_WD / towers.gate] * bool(model.offline) + [INTEREST * self.user.weight] * bool(model.runtime)
-        means = [towers.gate * self.mean_state] * bool(model.offline) + [self.mean_state] * bool(model.runtime)
-        towers.user.start_as(torch.cat(parts, 1), torch.cat(means))
+        if model.offline:  # days later, the last session in a cached vector says little, but its taste still holds
+            parts = [(taste_WD / towers.gate, towers.gate * self.mean_state)]
+            parts += [(interest_WD, self.mean_state)] if model.runtime else []
+        else:
+            parts = [(taste_WD + interest_WD, self.mean_state)]
+        towers.user.start_as(*(torch.cat(pieces, -1) for pieces in zip(*parts, strict=True)))
         towers.banner.start_as(target_WI, self.mean_item)
         towers.stand_in.copy_(self.mean_state)

@@ -97,7 +97,7 @@ class Pretraining(nn.Module):
         table, owner = pa.concat_tables([timelines.events, drawn]), np.r_[timelines.owner, np.full(len(drawn), -1)]
         fields = tokenize(table, self.manifest)
         events = backbone.embeddings(fields)
-        backbone.uses.count(fields, len(timelines.events))
+        backbone.uses.count(fields, timelines.tokens(self.manifest.surfaces))
         rows, states_VD = self.states(timelines, np.flatnonzero(batch.fresh), events)
         if not len(rows):
             return {}

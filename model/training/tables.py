@@ -9,11 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from longhist.model.history import Ints
 from longhist.model.network import Embeddings
 from longhist.model.tokenizer import Fields
 
 RARE_USES = 1500
 """A row with this many uses keeps half of what it has learned."""
+ORGANIC_WORTH = 10
+"""An organic event counts as this many uses: it teaches a row, and has no label for it to learn by heart."""
 BOLDNESS = 20
 """How much faster words and features move in pre-training. Ids do not: most are rare, and would drown the words."""
 
@@ -29,15 +32,16 @@ class Uses(nn.Module):
         self.register_buffer("ids", torch.zeros(len(embeddings.ids)))
         self.register_buffer("terms", torch.zeros(len(embeddings.terms)))
 
-    def count(self, fields: Fields, events: int) -> None:
-        """Of the first `events` only."""
-        ids, bag = (
-            fields.id_rows[:events],
-            np.searchsorted(fields.term_offsets, np.arange(len(fields.term_rows)), "right") - 1,
+    def count(self, fields: Fields, tokens: Ints) -> None:
+        """`tokens` has those in each of the first events. The rest are strangers', and do not count."""
+        worth = np.pad(np.where(tokens == 1, ORGANIC_WORTH, 1), (0, len(fields.surface) - len(tokens)))
+        of_ids = (fields.id_rows.clip(0), worth[:, None] * (fields.id_rows >= 0))
+        of_terms = (
+            fields.term_rows,
+            np.repeat(np.tile(worth, 2), np.diff(fields.term_offsets, append=len(fields.term_rows))),
         )
-        terms = fields.term_rows[bag % len(fields.surface) < events]
-        for counts, rows in ((self.ids, ids[ids >= 0]), (self.terms, terms)):
-            counts += torch.bincount(torch.as_tensor(rows, device=counts.device), minlength=len(counts))
+        for counts, (rows, uses) in ((self.ids, of_ids), (self.terms, of_terms)):
+            counts += torch.as_tensor(np.bincount(rows.ravel(), uses.ravel(), len(counts))).to(counts)
 
 
 class Tables(nn.Module):

@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from made_up_events import manifest_of
+from made_up_events import START, manifest_of, timelines_of
 
+from longhist.model.network import Embeddings
+from longhist.model.tokenizer import tokenize
 from longhist.model.training.backbone import Backbone
 from longhist.model.training.pretraining import Frequencies, Heads
+from longhist.model.training.tables import ORGANIC_WORTH, Uses
 
 
 def retrieval_loss(identity, owner):
@@ -28,3 +31,13 @@ def test_frequency_estimate_finds_how_often_a_target_is_in_a_batch():
     for step in range(1, 401):
         found = frequencies.log_q(torch.tensor([target for target in (1, 4, 10) if step % target == 0]))
     torch.testing.assert_close(found.exp(), torch.tensor([1, 1 / 4, 1 / 10]))
+
+
+def test_rows_uses_count_organic_events_for_more_and_strangers_for_nothing():
+    manifest = manifest_of()
+    said = [("feed", "shoes"), ("query", "shoes"), ("feed", "hat"), ("query", "stranger")]
+    rows = [{"user": "1", "timestamp": START + n, "surface": on, "text": text} for n, (on, text) in enumerate(said)]
+    timelines, uses = timelines_of(rows), Uses(Embeddings(manifest))
+    uses.count(tokenize(timelines.events, manifest), timelines.tokens(manifest.surfaces)[:3])
+    assert sorted(uses.terms[uses.terms > 0].tolist()) == [1, 1 + ORGANIC_WORTH]
+    assert not uses.ids.any()
