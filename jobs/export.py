@@ -2,7 +2,6 @@
 
 import shutil
 import tempfile
-import zlib
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -50,16 +49,11 @@ def export(config: Config, warehouse: Warehouse, version: str, folder: Path) -> 
         with pa.ipc.new_file(fresh / CATALOG_FILE, catalog.schema) as file:
             file.write(catalog.combine_chunks())
         checksums = {name: manifest.checksums[name] for name in sorted(scoring)}
-        replace(manifest, checksums=checksums | {CATALOG_FILE: _crc32(fresh / CATALOG_FILE)}).write(fresh)
-        if held:
+        replace(manifest, checksums=checksums | {CATALOG_FILE: weights.checksum(fresh / CATALOG_FILE)}).write(fresh)
+        if folder.exists():
             folder.rename(Path(scratch, "old"))
         fresh.replace(folder)
     return ExportReport(version, folder, pc.count_distinct(catalog["item_id"]).as_py())
-
-
-def _crc32(file: Path) -> int:
-    with pa.memory_map(str(file)) as mapped:
-        return zlib.crc32(mapped.read_buffer())
 
 
 def _catalog(config: Config, warehouse: Warehouse) -> pa.Table:

@@ -29,7 +29,7 @@ def save(model: nn.Module, manifest: Manifest, folder: Path) -> Manifest:
         file = folder / file_name(part)
         save_file(module.state_dict(), file)
         file.chmod(folder.stat().st_mode & 0o666)  # safetensors lets only the owner read it
-        checksums[file.name] = _checksum(file)
+        checksums[file.name] = checksum(file)
     manifest = replace(manifest, checksums=checksums)
     manifest.write(folder)
     return manifest
@@ -57,13 +57,13 @@ def load_part(module: nn.Module, part: str, folder: Path, manifest: Manifest, de
 def verify(file: Path, manifest: Manifest) -> None:
     if not file.is_file():
         raise ModelError(f"{file} is missing from model version {manifest.model_version}.")
-    if _checksum(file) != manifest.checksums.get(file.name):
+    if checksum(file) != manifest.checksums.get(file.name):
         raise ModelError(f"{file} is damaged: its checksum is not the one in the manifest. Restore it from a copy.")
 
 
-def _checksum(file: Path) -> int:
-    checksum = 0
+def checksum(file: Path) -> int:
+    crc = 0
     with file.open("rb") as stream:
         while chunk := stream.read(1 << 20):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
+            crc = zlib.crc32(chunk, crc)
+    return crc

@@ -1,18 +1,24 @@
 """After each fault, a rerun ends in the state of one clean run."""
 
 import contextlib
+import json
 import os
+import pickle
 import random
 import shutil
 import signal
 import subprocess
+import sys
 import threading
 import time
 from datetime import datetime
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+import pyarrow.parquet as pq
 import pytest
 from processes import eventually
 from project import Project, assert_same_vectors, crowd, day, event
@@ -21,6 +27,7 @@ from redis_servers import Server
 from longhist.featurestore import StoreError
 from longhist.jobs.warehouse import slots
 from longhist.jobs.warehouse.vectors import VECTOR_SCHEMA
+from longhist.model import Scorer
 from longhist.model.history import to_micros
 
 USERS = [f"puid:u{number}" for number in range(200)]
@@ -37,7 +44,7 @@ def twin_of(project, folder):
 
 
 def day_in_the_life(project, first, second):
-    """Every command that writes. The logs change between them."""
+    """Every command that writes to a table or to Redis. The logs change between them."""
     project.log("1.csv", crowd(len(USERS)))
     yield ["ingest"]
     yield ["merge"]
@@ -52,8 +59,10 @@ def day_in_the_life(project, first, second):
     yield ["refresh", "--clicks", *CUTOFF]
     yield ["forget", USERS[0]]
     yield ["promote", second, "--force", *CUTOFF]
+    yield ["rollback", *CUTOFF]
+    yield ["plan", "--full", *CUTOFF]
     yield ["upkeep"]
-    yield ["retire", first]
+    yield ["retire", second]
 
 
 def assert_as_after_a_clean_run(project, tmp_path, disturb):
@@ -69,37 +78,61 @@ def assert_as_after_a_clean_run(project, tmp_path, disturb):
     assert project.run("status")["pending_clicks"] == 0
 
 
-@pytest.mark.slow
-def test_any_command_can_be_killed_at_random_moments_and_rerun(project, tmp_path):
-    rng = random.Random(0)
+def killed_while_it_writes(project, command):
+    rng = random.Random(command[0])
 
     def activity():
-        files = {file for file in (project.folder / "warehouse").rglob("*") if file.is_file()}
+        files = {Path(folder, name) for folder, _, names in os.walk(project.folder) for name in names}
         return files, project.redis.info("persistence")["rdb_changes_since_last_save"]
 
-    def kill_while_it_writes(command):
-        # Most of a command's time is start-up, when a kill proves nothing: so wait for its first write.
-        for longest in (0.01, 0.3):
-            before, process = activity(), project.spawn(*command)
-            while process.poll() is None and activity() == before:
-                time.sleep(0.002)
-            time.sleep(rng.uniform(0, longest))
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.communicate()
-        project.run(*command)
+    # Most of a command's time is start-up, when a kill proves nothing: so wait for its first write.
+    for longest in (0.01, 0.3):
+        before, process = activity(), project.spawn(*command)
+        while process.poll() is None and activity() == before:
+            time.sleep(0.002)
+        time.sleep(rng.uniform(0, longest))
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+    return project.run(*command)
 
-    assert_as_after_a_clean_run(project, tmp_path, kill_while_it_writes)
+
+def twice_at_once(project, command):
+    for process in [project.spawn(*command, "--json") for _ in range(2)]:
+        output, errors = process.communicate()
+        assert process.returncode == 0, errors
+    return json.loads(output)
+
+
+@pytest.mark.slow
+def test_any_command_can_be_killed_at_random_moments_and_rerun(project, tmp_path):
+    assert_as_after_a_clean_run(project, tmp_path, partial(killed_while_it_writes, project))
 
 
 @pytest.mark.slow
 def test_any_command_can_run_twice_at_once(project, tmp_path):
-    def twice(command):
-        for process in [project.spawn(*command) for _ in range(2)]:
-            _, errors = process.communicate()
-            assert process.returncode == 0, errors
+    assert_as_after_a_clean_run(project, tmp_path, partial(twice_at_once, project))
 
-    assert_as_after_a_clean_run(project, tmp_path, twice)
+
+@pytest.mark.slow
+@pytest.mark.parametrize("disturb", [killed_while_it_writes, twice_at_once])
+def test_commands_that_make_models_and_files_end_as_a_clean_run_does(project, disturb):
+    project.configure(model="finetune_epochs = 1\nbatch_tokens = 2048")
+    project.log("1.csv", crowd(100, 60))
+    project.load()
+
+    def results(run, folder):
+        trained = run(["train"])
+        version, manifest = trained["model_version"], project.warehouse.models.manifest
+        run(["predict", "--model", version, "--from", trained["trained_until"], "--out", folder / "out.parquet"])
+        run(["evaluate", "--model", version, "--out", folder])
+        run(["export", version, folder / "export"])
+        scores = Scorer.load(folder / "export").score(None, [], {"timestamp": day(9)}, [{"item_id": "a"}])
+        lift = json.loads((folder / "report.json").read_text())["lift"]
+        return manifest(version).checksums, pq.read_table(folder / "out.parquet"), lift, scores.tolist()
+
+    clean = results(lambda command: project.run(*command), project.folder / "clean")
+    assert results(partial(disturb, project), project.folder / "disturbed") == clean
 
 
 def test_failure_just_before_or_after_any_commit_is_mended_by_a_rerun(project, tmp_path, monkeypatch):
@@ -193,6 +226,7 @@ def test_publish_of_a_million_vectors_that_is_cut_short_never_reports_success(tm
         with contextlib.closing(Server(tmp_path).client) as other:
             faults = [
                 restart,
+                server.kill,
                 lambda: fill("noeviction"),
                 lambda: fill("volatile-lru"),
                 lambda: server.client.execute_command("REPLICAOF", "127.0.0.1", other.config_get("port")["port"]),
@@ -248,6 +282,24 @@ def test_damaged_files_are_named_and_a_damaged_record_is_overwritten(project):
     file = project.warehouse.timelines.pin().files[0]
     os.truncate(file.uri, 100)
     assert file.path in project.fail("refresh")
+
+
+def test_no_pickle_is_loaded_from_a_model_or_a_table(project):
+    project.log("1.csv", crowd(30, 12))
+    project.load()
+    version, folder = project.run("train")["model_version"], project.folder / "export"
+    loaded, listening = [], True
+    sys.addaudithook(lambda name, what: listening and name == "pickle.find_class" and loaded.append(what))
+    try:
+        project.run("train", "--pretrained-by", version)
+        project.run("promote", version)
+        project.run("export", version, folder)
+        Scorer.load(folder).score(project.store.get(USERS[0]), [], {}, [{"item_id": "a"}])
+        assert loaded == []
+        pickle.loads(pickle.dumps(Path()))
+        assert loaded
+    finally:
+        listening = False  # a hook cannot be removed
 
 
 def test_machines_time_zone_changes_nothing(project):
