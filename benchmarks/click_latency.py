@@ -69,7 +69,7 @@ def main() -> None:
         command_seconds = time.monotonic() - start
 
         with local_stack(config) as stack:
-            stack.switch_on()
+            stack.watch_clicks()
             latencies(store, [second], np.zeros(1), config.model.lag)  # until the trigger has started
             arrivals = np.sort(np.random.default_rng(0).uniform(0, options.seconds, len(users)))
             waits = latencies(store, users, arrivals, config.model.lag)

@@ -21,6 +21,8 @@ def longhist_dag(config: Config, name: str, description: str, *, schedule: Any =
         description=description,
         schedule=schedule or None,
         catchup=False,
+        # A run of a paused DAG waits for ever, which nobody should find out during a rollback.
+        is_paused_upon_creation=None if schedule else False,
         max_active_runs=1,
         # Shards are capped by their pool, or by `parallel_processes`.
         max_active_tasks=max(16, config.encode.shards),

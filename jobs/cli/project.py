@@ -48,7 +48,7 @@ def up(config: "Config") -> object:
 
     stop_on_signals()
     with local_stack(config, scheduled=True) as stack:
-        stack.switch_on()
+        stack.watch_clicks()
         click.echo(f"{stack}\nSwitch on the daily, weekly and retrain DAGs in the UI when you want them to run.")
         stack.stay_up()
     return {"stopped": stack.airflow.url}

@@ -100,7 +100,7 @@ def run_demo(folder: Path) -> Iterator[tuple[Stack, DemoReport]]:
             first_load.finish()
             with Spark(config) as spark:
                 merge(spark, config, Warehouse(config))
-            stack.switch_on()
+            stack.watch_clicks()
             retrain = _succeeded(stack.airflow.api.run("longhist_retrain"))
             evaluation = retrain["evaluate"].report or {}
             version = evaluation["model_version"]

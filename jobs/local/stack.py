@@ -37,10 +37,7 @@ class Stack:
             "Ctrl-C stops it."
         )
 
-    def switch_on(self) -> None:
-        """Unpause the DAGs that wait for a click or a form. One with a schedule would start a run at once."""
-        for name in ("backfill", "promote", "rollback", "retire", "forget"):
-            self.airflow.api.unpause(f"{self.config.name}_{name}")
+    def watch_clicks(self) -> None:
         self.airflow.api.watch(f"{self.config.name}_click")
 
     def stay_up(self) -> None:

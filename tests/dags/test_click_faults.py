@@ -39,7 +39,7 @@ def test_no_click_is_lost_when_the_task_the_scheduler_and_the_triggerer_are_kill
 
     with local_stack(load_config(project.file)) as stack:
         airflow = stack.airflow
-        stack.switch_on()
+        stack.watch_clicks()
 
         click(250)
         command = eventually(lambda: refreshing(airflow))

@@ -56,11 +56,16 @@ def test_parsing_twice_gives_the_same_dags(write_config):
     assert serialized(first) == serialized(second)
 
 
-def test_every_task_has_a_timeout_and_all_but_two_are_retried(write_config):
+def test_every_task_has_a_timeout_and_all_but_one_are_retried(write_config):
     dags = build_dags(write_config('[airflow]\nretries = 5\ntimeouts = { encode = "90m" }'))
     assert all(task.execution_timeout for task in tasks(dags))
     assert dags["longhist_daily"].get_task("encode").execution_timeout == timedelta(minutes=90)
     assert {task.task_id for task in tasks(dags) if task.retries != 5} == {"refresh"}
+
+
+def test_dags_that_only_people_start_are_not_paused(write_config):
+    ready = {name for name, dag in build_dags(write_config("")).items() if dag.is_paused_upon_creation is False}
+    assert ready == {f"longhist_{name}" for name in ("backfill", "promote", "rollback", "retire", "forget")}
 
 
 def test_two_names_share_no_dag_pool_or_asset(write_config):

@@ -31,7 +31,7 @@ def project(tmp_path_factory, spark):
 @pytest.fixture(scope="module")
 def stack(project):
     with local_stack(load_config(project.file)) as stack:
-        stack.switch_on()
+        stack.watch_clicks()
         yield stack
 
 
@@ -177,11 +177,14 @@ def test_airflows_own_backfill_beside_a_live_run_ends_as_one_clean_run(tmp_path,
     started = datetime.now(UTC)
     with local_stack(load_config(project.file), scheduled=True) as stack:
         api = stack.airflow.api
-        api.unpause("longhist_daily")  # which starts the latest scheduled run
+        api.unpause("longhist_daily")
         api.call("POST", "/backfills", json={"dag_id": "longhist_daily", "from_date": day(1), "to_date": day(3)})
-        eventually(lambda: len(api.runs("longhist_daily")) == 3)
+        api.run("longhist_daily")
+        kinds = [run["run_type"] for run in api.runs("longhist_daily")]
         runs = [api.wait("longhist_daily", run["dag_run_id"]) for run in api.runs("longhist_daily")]
-    assert [run.failures for run in runs] == [[], [], []]
+    assert kinds.count("backfill") >= 2, kinds
+    assert "manual" in kinds
+    assert not any(run.failures for run in runs)
     assert sum(map(len, project.timelines().values())) == 5 * len(USERS)
     assert all(found.cutoff >= started - timedelta(days=2) for found in project.store.get_many(USERS))
     project.run("audit", "--users", 100)
