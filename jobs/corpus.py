@@ -16,7 +16,7 @@ from longhist.model.history import NEVER, Ints, Timelines, from_micros, to_micro
 from longhist.model.training.batches import MAX_PIECES, Corpus
 from longhist.model.version import Manifest
 
-SURVEYED_ROWS = 5_000_000
+SURVEYED_ROWS = 1_000_000
 HELD_OUT_SHARE = 0.2
 HELD_OUT_AT_MOST = timedelta(days=14)
 CHECKED_USERS = 32

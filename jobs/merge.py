@@ -12,7 +12,7 @@ from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.erasures import Erasures
 from longhist.jobs.warehouse.events import COPY_SCHEMA, ledger_of
 from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA, Ledger
-from longhist.jobs.warehouse.parquet import DataFile, Folder, scan, within
+from longhist.jobs.warehouse.parquet import ROW_GROUP_ROWS, DataFile, Folder, scan, within
 from longhist.jobs.warehouse.table import Snapshot
 from longhist.jobs.warehouse.timelines import in_timeline_order, standing
 from longhist.model.history import earliest_copies
@@ -35,7 +35,9 @@ class BucketMerger:
 
     def __call__(self, task: tuple[Sequence[DataFile], slots.Ranges]) -> list[DataFile]:
         files, bucket = task
-        return self.folder.write(self._tidy(copies) for (copies,) in scan((files, COPY_SCHEMA), ranges=bucket))
+        return self.folder.write(
+            self._tidy(copies) for (copies,) in scan((files, COPY_SCHEMA), ranges=bucket, chunk_rows=ROW_GROUP_ROWS)
+        )
 
     def _tidy(self, copies: pa.Table) -> pa.Table:
         copies = standing(copies, self.withdrawn, self.erasures, self.not_before)
