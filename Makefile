@@ -25,11 +25,10 @@ lint: install build/src/longhist
 	PYTHONPATH=build/src $(BIN)/lint-imports
 
 bench: install system build/feast
-	$(BIN)/python benchmarks/encoder.py 1560 --tokens 3120
-	$(BIN)/python benchmarks/encoder.py 8192
-	$(BIN)/python benchmarks/encoder.py mix
-	$(BIN)/python benchmarks/encoder.py short --tokens 4000
-	$(BIN)/python benchmarks/encoder.py mix --train --tokens 3600
+	$(BIN)/python benchmarks/encoder.py mix --tokens 6000 --command 36000
+	$(BIN)/python benchmarks/encoder.py 8192 --command 24576
+	$(BIN)/python benchmarks/encoder.py short --tokens 2000 --command 36000
+	$(BIN)/python benchmarks/encoder.py mix --train --tokens 3600 --peers sdpa:float32
 	$(BIN)/python benchmarks/ingest.py
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/store.py

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import click
@@ -41,17 +42,23 @@ def day_of_commands(folder: Path, users: int, mean_events: int, seed: int) -> di
         return report
 
     with local_redis(folder) as url:
-        settings = f'[redis]\nurl = "{url}"\n[model]\nsize = "tiny"\nfinetune_epochs = 1\n'
+        settings = (
+            f'[redis]\nurl = "{url}"\n[model]\nsize = "tiny"\nfinetune_epochs = 1\n[evaluate]\nextra_vector_ages = []\n'
+        )
         (folder / "longhist.toml").write_text(made.config + settings)
         run("ingest")
         run("merge")
         trained = run("train")
         version = trained["model_version"]
-        run("encode", "--model", version)
-        run("promote", version)
+        # A little earlier, so that the refresh has users to encode.
+        earlier = ["--cutoff", (made.end - timedelta(days=2, hours=3)).isoformat()]
+        run("encode", "--model", version, *earlier)
+        run("promote", version, *earlier)
         for name in ("publish", "plan --full", "refresh --full", "refresh --clicks", "status", "audit"):
             run(name)
         run("predict", "--model", version, "--from", trained["trained_until"], "--out", "predictions.parquet")
+        run("evaluate", "--model", version)
+        run("backfill", "--from", f"{made.start:%F}", "--to", f"{made.start:%F}", "--no-refresh")
         run("export", version, "export")
         run("inspect", "puid:1")
         run("forget", "puid:1")
