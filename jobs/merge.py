@@ -35,9 +35,8 @@ class BucketMerger:
 
     def __call__(self, task: tuple[Sequence[DataFile], slots.Ranges]) -> list[DataFile]:
         files, bucket = task
-        return self.folder.write(
-            self._tidy(copies) for (copies,) in scan((files, COPY_SCHEMA), ranges=bucket, chunk_rows=ROW_GROUP_ROWS)
-        )
+        chunks = scan((files, COPY_SCHEMA), ranges=bucket, chunk_rows=ROW_GROUP_ROWS)
+        return self.folder.write(self._tidy(copies) for (copies,) in chunks)
 
     def _tidy(self, copies: pa.Table) -> pa.Table:
         copies = standing(copies, self.withdrawn, self.erasures, self.not_before)

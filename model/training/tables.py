@@ -35,11 +35,9 @@ class Uses(nn.Module):
     def count(self, fields: Fields, tokens: Ints) -> None:
         """`tokens` has those in each of the first events. The rest are strangers', and do not count."""
         worth = np.pad(np.where(tokens == 1, ORGANIC_WORTH, 1), (0, len(fields.surface) - len(tokens)))
-        of_ids = (fields.id_rows.clip(0), worth[:, None] * (fields.id_rows >= 0))
-        of_terms = (
-            fields.term_rows,
-            np.repeat(np.tile(worth, 2), np.diff(fields.term_offsets, append=len(fields.term_rows))),
-        )
+        bag_sizes = np.diff(fields.term_offsets, append=len(fields.term_rows))
+        of_ids = fields.id_rows.clip(0), worth[:, None] * (fields.id_rows >= 0)
+        of_terms = fields.term_rows, np.repeat(np.tile(worth, 2), bag_sizes)
         for counts, (rows, uses) in ((self.ids, of_ids), (self.terms, of_terms)):
             counts += torch.as_tensor(np.bincount(rows.ravel(), uses.ravel(), len(counts))).to(counts)
 
