@@ -13,9 +13,9 @@ import numpy as np
 
 from longhist.featurestore import VectorStore
 from longhist.jobs.config import load_config
+from longhist.jobs.local.child_process import LONGHIST
 from longhist.jobs.local.servers import local_redis
 from longhist.jobs.local.stack import local_stack
-from longhist.jobs.local.tether import LONGHIST
 from longhist.jobs.simulation import simulate
 
 POLL_SECONDS = 0.05

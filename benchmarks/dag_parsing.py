@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from longhist.jobs.local.scaffold import init
+from longhist.jobs.local.init import init
 
 REPEATS = 7
 EMPTY_DAG = """

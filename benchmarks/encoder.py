@@ -20,15 +20,15 @@ import pyarrow as pa
 import torch
 from pyarrow import parquet
 
-from longhist.model.history import EVENT_SCHEMA, NEVER, Timelines
-from longhist.model.inference import BatchEncoder
+from longhist.model.inference.encoding import BatchEncoder
+from longhist.model.inputs.history import EVENT_SCHEMA, NEVER, Timelines
+from longhist.model.manifest import SIZES, Manifest
 from longhist.model.network import Model
 from longhist.model.training.backbone import Backbone
 from longhist.model.training.batches import batches
 from longhist.model.training.loop import Stepper
 from longhist.model.training.pretraining import Pretraining
 from longhist.model.training.recipe import Recipe
-from longhist.model.version import SIZES, Manifest
 
 MANIFEST = Manifest(
     surfaces={"feed": "ads", "query": "organic"}, target_surface="feed", lag=timedelta(2), size=SIZES["paper"]

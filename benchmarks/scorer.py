@@ -21,10 +21,10 @@ import torch
 from longhist.jobs.simulation import simulate
 from longhist.jobs.simulation.behaviour import SURFACES
 from longhist.model import Scorer, weights
-from longhist.model.catalog import Catalog
+from longhist.model.fast.precision import find_device, precisions_for
+from longhist.model.inference.catalog import Catalog
+from longhist.model.manifest import SIZES, Manifest
 from longhist.model.network import Model
-from longhist.model.precision import find_device, precisions_for
-from longhist.model.version import SIZES, Manifest
 
 
 def made_up_requests(folder: Path, scorer: Scorer, count: int, candidates: int, seed: int) -> list[tuple[Any, ...]]:

@@ -25,10 +25,10 @@ import redis
 
 from longhist.featurestore import VectorStore
 from longhist.jobs.config import Config, load_config
-from longhist.jobs.publish import publish
+from longhist.jobs.refresh.publish import publish
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.vectors import VECTOR_CHUNK_ROWS, VECTOR_SCHEMA
-from longhist.model.version import SIZES, Manifest
+from longhist.model.manifest import SIZES, Manifest
 
 PEERS = {
     "feast": {},

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from longhist.model.history import Ints
-from longhist.model.tokenizer import MAX_POSITION, Fields
-from longhist.model.version import Manifest, Size
-from longhist.model.views import CLICKED, CONTEXT, NO_GAP, ORGANIC, UNCLICKED, Tokens, Views
+from longhist.model.inputs.history import Ints
+from longhist.model.inputs.tokenizer import MAX_POSITION, Fields
+from longhist.model.inputs.views import CLICKED, CONTEXT, NO_GAP, ORGANIC, UNCLICKED, Tokens, Views
+from longhist.model.manifest import Manifest, Size
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 

@@ -10,8 +10,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from longhist.model.manifest import Manifest, ModelError
 from longhist.model.network import Model
-from longhist.model.version import Manifest, ModelError
 
 FOR_ENCODING = ("embeddings", "offline")
 FOR_SCORING = ("embeddings", "runtime", "towers")

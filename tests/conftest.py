@@ -5,7 +5,7 @@ from project import Project
 from redis_servers import Server
 
 from longhist.jobs.config import load_config
-from longhist.jobs.spark import Spark
+from longhist.jobs.ingest.spark import Spark
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")

@@ -16,8 +16,8 @@ import httpx
 import pytest
 from processes import eventually
 
+from longhist.jobs.local.child_process import tethered
 from longhist.jobs.local.servers import HOST, free_port, is_listening, serve, wait_until
-from longhist.jobs.local.tether import tethered
 
 PODS = "/api/v1/namespaces/longhist/pods"
 USERS = {"admin": 'admin,1,"system:masters"', "airflow": "system:serviceaccount:airflow:airflow-worker,2"}

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from longhist.model.history import EVENT_SCHEMA, Timelines, from_micros
+from longhist.model.inputs.history import EVENT_SCHEMA, Timelines, from_micros
+from longhist.model.manifest import Manifest, Size, Variant
 from longhist.model.network import Model
-from longhist.model.version import Manifest, Size, Variant
 
 SURFACES = {"feed": "ads", "shop": "ads", "query": "organic"}
 SECOND, HOUR, DAY = 10**6, 3600 * 10**6, 86_400 * 10**6

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from longhist.dags.tasks.connections import connection_environment
 from longhist.jobs.config import Config
-from longhist.jobs.local.tether import LONGHIST, tethered
+from longhist.jobs.local.child_process import LONGHIST, tethered
 
 LOG_ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "TQDM_MININTERVAL": "30"}
 """A log gets lines as they come, and a progress bar only now and then."""

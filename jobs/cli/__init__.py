@@ -2,7 +2,7 @@
 
 import click
 
-from longhist.jobs.cli import evaluation, modelling, operations, pipeline, project
+from longhist.jobs.cli import evaluation, ingest, local, operations, refresh, release, simulation, training
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True})
@@ -11,7 +11,7 @@ def main() -> None:
     """Turn event logs into one cached vector per user."""
 
 
-for module in (project, pipeline, modelling, evaluation, operations):
+for module in (local, simulation, ingest, refresh, training, evaluation, release, operations):
     for member in vars(module).values():
         if isinstance(member, click.Command):
             main.add_command(member)

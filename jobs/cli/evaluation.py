@@ -1,37 +1,15 @@
-"""Commands that make up logs, and measure what a model adds."""
+"""Commands that measure what a model adds."""
 
-from dataclasses import asdict
-from pathlib import Path
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from longhist.jobs.cli.frame import DEVICE, command, utc_time
+from longhist.jobs.cli.command import DEVICE, command, utc_time
+from longhist.jobs.errors import UsageError
 
 if TYPE_CHECKING:
     from longhist.jobs.config import Config
-
-
-@command(needs_config=False)
-@click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
-@click.option("--users", type=click.IntRange(1), default=1000)
-@click.option("--days", type=click.IntRange(1), default=90)
-@click.option("--mean-events", type=float, default=1200, help="An account's mean history; a device's is 46% of it.")
-@click.option("--accounts", type=click.FloatRange(0, 1), default=0.6, help="The share of users who have an account.")
-@click.option("--seed", type=click.IntRange(0), default=0)
-@click.option("--end", type=utc_time, metavar="TIME", help="When the logs end.  [default: now]")
-@click.option("--format", "file_format", type=click.Choice(["csv", "csv.gz", "jsonl", "parquet"]), default="csv")
-def simulate(folder: Path, **options: Any) -> object:
-    """Make up logs in FOLDER/logs, and a longhist.toml that reads them unless FOLDER has one."""
-    from longhist.jobs import simulation
-
-    made = simulation.simulate(folder.absolute(), **options)
-    config = made.folder / "longhist.toml"
-    if not config.exists():
-        config.write_text(made.config)
-    elif made.config not in config.read_text():
-        click.echo(f"{config} is left as it was. To read these logs it needs:\n\n{made.config}", err=True)
-    return asdict(made) | {"config": config}
 
 
 @command()
@@ -45,8 +23,37 @@ def simulate(folder: Path, **options: Any) -> object:
 @DEVICE
 def evaluate(config: "Config", model: str, out: str | None, **options: Any) -> object:
     """Measure what a model version adds to a CatBoost ranker, and write the report."""
-    from longhist.jobs.evaluation.job import evaluate
+    from longhist.jobs.evaluation.evaluate import evaluate
     from longhist.jobs.storage import absolute
     from longhist.jobs.warehouse import Warehouse
 
     return evaluate(config, Warehouse(config), model, out=out and absolute(out), **options)
+
+
+@command()
+@click.option("--model", metavar="VERSION", required=True)
+@click.option("--from", "start", type=utc_time, metavar="TIME", required=True)
+@click.option("--to", "end", type=utc_time, metavar="TIME", help="Not included.  [default: the newest impression]")
+@click.option("--out", metavar="FILE", required=True, help="A Parquet file: a path or a URI.")
+@click.option("--vector-age", metavar="DURATION", help="Such as 7d, for a weekly refresh.  [default: the lag]")
+@DEVICE
+def predict(
+    config: "Config",
+    model: str,
+    start: datetime,
+    end: datetime | None,
+    out: str,
+    vector_age: str | None,
+    device: str | None,
+) -> object:
+    """Write what the model would have predicted for logged impressions."""
+    from longhist.jobs.config.section import parse_duration
+    from longhist.jobs.evaluation.predict import predict
+    from longhist.jobs.storage import absolute
+    from longhist.jobs.warehouse import Warehouse
+
+    try:
+        age = parse_duration(vector_age) if vector_age else None
+    except ValueError as error:
+        raise UsageError(f"--vector-age: {error}") from None
+    return predict(config, Warehouse(config), model, start, end, absolute(out), vector_age=age, device=device)

@@ -5,70 +5,10 @@ from typing import TYPE_CHECKING
 
 import click
 
-from longhist.jobs.cli.frame import CUTOFF, DEVICE, command
+from longhist.jobs.cli.command import CUTOFF, DEVICE, command
 
 if TYPE_CHECKING:
     from longhist.jobs.config import Config
-
-
-@command()
-@click.argument("version")
-@click.option("--force", is_flag=True, help="Even if it is untrained, or evaluates worse than the live version.")
-@click.option("--beside", is_flag=True, help="Serve it, but leave the live version live.")
-@click.option("--dry-run", is_flag=True, help="Only check that it may be promoted.")
-@CUTOFF
-@DEVICE
-def promote(
-    config: "Config",
-    version: str,
-    force: bool,
-    beside: bool,
-    dry_run: bool,
-    cutoff: datetime | None,
-    device: str | None,
-) -> object:
-    """Encode and publish everyone for a model version, then make it live."""
-    from longhist.jobs.rollout import Verdict, objections, promote
-    from longhist.jobs.warehouse import Warehouse
-
-    if dry_run:
-        return Verdict(
-            version, objections(config, Warehouse(config), version, force=force, beside=beside, cutoff=cutoff)
-        )
-    return promote(config, Warehouse(config), version, force=force, beside=beside, cutoff=cutoff, device=device)
-
-
-@command()
-@click.option("--dry-run", is_flag=True, help="Only name the version, and check that Redis has room for it.")
-@CUTOFF
-@DEVICE
-def rollback(config: "Config", dry_run: bool, cutoff: datetime | None, device: str | None) -> object:
-    """Refresh the version that was live before this one, and make it live."""
-    from longhist.jobs.rollout import rollback, rollback_target
-    from longhist.jobs.warehouse import Warehouse
-
-    if dry_run:
-        return rollback_target(config, Warehouse(config), cutoff)
-    return rollback(config, Warehouse(config), cutoff=cutoff, device=device)
-
-
-@command()
-@click.argument("version")
-def retire(config: "Config", version: str) -> object:
-    """Stop serving a model version, and free its memory in Redis."""
-    from longhist.jobs.rollout import retire
-    from longhist.jobs.warehouse import Warehouse
-
-    return retire(config, Warehouse(config), version)
-
-
-@command()
-def models(config: "Config") -> object:
-    """List the model versions."""
-    from longhist.jobs.rollout import models
-    from longhist.jobs.warehouse import Warehouse
-
-    return models(Warehouse(config))
 
 
 @command()
@@ -90,8 +30,8 @@ def backfill(
     device: str | None,
 ) -> object:
     """Read again the files that hold events of some days, and refresh whom that changes."""
-    from longhist.jobs.backfill import Scope, backfill, rehearse
-    from longhist.jobs.logs.discovery import ledger_name
+    from longhist.jobs.ingest.logs.discovery import ledger_name
+    from longhist.jobs.operations.backfill import Scope, backfill, rehearse
     from longhist.jobs.warehouse import Warehouse
 
     scope = Scope(first, last, [ledger_name(pattern, config) for pattern in retract])
@@ -105,7 +45,7 @@ def backfill(
 @click.option("--from-file", metavar="FILE", help="A path or URI with one user on each line.")
 def forget(config: "Config", users: tuple[str, ...], from_file: str | None) -> object:
     """Erase all that users, such as puid:42, have done up to now."""
-    from longhist.jobs.forget import forget, read_users
+    from longhist.jobs.operations.forget import forget, read_users
     from longhist.jobs.warehouse import Warehouse
 
     return forget(config, Warehouse(config), [*users, *(read_users(from_file) if from_file else ())])
@@ -116,7 +56,7 @@ def forget(config: "Config", users: tuple[str, ...], from_file: str | None) -> o
 @CUTOFF
 def inspect(config: "Config", user: str, cutoff: datetime | None) -> object:
     """Show the timeline of a user, such as puid:42, and what is stored for them."""
-    from longhist.jobs.inspection import inspect
+    from longhist.jobs.operations.inspect import inspect
     from longhist.jobs.warehouse import Warehouse
 
     return inspect(config, Warehouse(config), user, cutoff)
@@ -126,8 +66,8 @@ def inspect(config: "Config", user: str, cutoff: datetime | None) -> object:
 @click.option("--prometheus", is_flag=True, help="Print metrics in Prometheus's text format.")
 def status(config: "Config", prometheus: bool) -> object:
     """Show freshness and coverage, and fail if something is overdue."""
-    from longhist.jobs.metrics import Metrics
-    from longhist.jobs.status import status
+    from longhist.jobs.operations.metrics import Metrics
+    from longhist.jobs.operations.status import status
     from longhist.jobs.warehouse import Warehouse
 
     report = status(config, Warehouse(config))
@@ -139,7 +79,7 @@ def status(config: "Config", prometheus: bool) -> object:
 @DEVICE
 def audit(config: "Config", users: int, device: str | None) -> object:
     """Encode a random sample with the plain model, and compare it with Redis."""
-    from longhist.jobs.audit import audit
+    from longhist.jobs.operations.audit import audit
     from longhist.jobs.warehouse import Warehouse
 
     return audit(config, Warehouse(config), users, device)
@@ -148,8 +88,8 @@ def audit(config: "Config", users: int, device: str | None) -> object:
 @command()
 def upkeep(config: "Config") -> object:
     """Compact the tables, drop what is erased or superseded, and vacuum."""
-    from longhist.jobs.spark import Spark
-    from longhist.jobs.upkeep import upkeep
+    from longhist.jobs.ingest.spark import Spark
+    from longhist.jobs.operations.upkeep import upkeep
     from longhist.jobs.warehouse import Warehouse
 
     with Spark(config) as spark:

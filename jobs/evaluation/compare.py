@@ -8,7 +8,7 @@ from longhist.jobs.evaluation.metrics import Lift, lift
 from longhist.jobs.evaluation.ranker import Ranker
 from longhist.jobs.evaluation.sample import Floats, TooFewImpressionsError
 from longhist.jobs.warehouse import Warehouse
-from longhist.model.prediction import Predictor
+from longhist.model.inference.prediction import Predictor
 
 __all__ = ["Comparison", "TooFewImpressionsError", "compare"]
 

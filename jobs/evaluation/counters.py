@@ -5,7 +5,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from longhist.model.history import HOUR, Ints, Timelines
+from longhist.model.inputs.history import HOUR, Ints, Timelines
 
 PRIOR_IMPRESSIONS = 4
 

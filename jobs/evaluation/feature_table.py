@@ -10,7 +10,7 @@ from pyarrow import csv, dataset
 
 from longhist.jobs import storage
 from longhist.jobs.errors import JobError, UsageError
-from longhist.model.history import TIME, Ints
+from longhist.model.inputs.history import TIME, Ints
 
 # Ids say nothing about another day's impressions, and the rest would give the answer away.
 NOT_FEATURES = {"user", "puid", "uniq_id", "timestamp", "event_id", "request_id", "clicked", "clicked_at", "prediction"}

@@ -6,7 +6,7 @@ from longhist.jobs.config import Config
 from longhist.jobs.errors import UsageError
 from longhist.jobs.evaluation.sample import Sample, draw_sample
 from longhist.jobs.warehouse import Warehouse
-from longhist.model.version import Manifest
+from longhist.model.manifest import Manifest
 
 
 def held_out(

@@ -13,7 +13,7 @@ from longhist.jobs.evaluation.metrics import Lift, lift, quality
 from longhist.jobs.evaluation.ranker import Ranker
 from longhist.jobs.evaluation.report import SUSPICIOUS_AUC, Report
 from longhist.jobs.evaluation.sample import Floats, Sample, period
-from longhist.model.version import Manifest
+from longhist.model.manifest import Manifest
 
 log = logging.getLogger(__name__)
 

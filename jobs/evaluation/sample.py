@@ -15,9 +15,9 @@ from longhist.jobs.config.evaluate import EvaluateConfig
 from longhist.jobs.errors import JobError
 from longhist.jobs.evaluation.counters import count_before, item_log, user_counters, with_item_counters
 from longhist.jobs.evaluation.feature_table import join_features
-from longhist.model.history import NEVER, Ints, Timelines, from_micros, to_micros
-from longhist.model.version import Manifest
-from longhist.model.views import request_cutoffs
+from longhist.model.inputs.history import NEVER, Ints, Timelines, from_micros, to_micros
+from longhist.model.inputs.views import request_cutoffs
+from longhist.model.manifest import Manifest
 
 Floats = NDArray[np.float64]
 Scan = Callable[[], Iterator[Timelines]]

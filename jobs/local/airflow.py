@@ -12,7 +12,7 @@ import psutil
 
 from longhist.jobs.config import Config
 from longhist.jobs.local.api import Api
-from longhist.jobs.local.scaffold import dag_file
+from longhist.jobs.local.init import dag_file
 from longhist.jobs.local.servers import HOST, Server, free_port, is_listening, serve, wait_until
 
 log = logging.getLogger(__name__)

@@ -15,15 +15,15 @@ from typing import Any
 from longhist.featurestore import VectorStore
 from longhist.jobs.config import Config, load_config
 from longhist.jobs.errors import JobError, UsageError
-from longhist.jobs.export import export
-from longhist.jobs.inspection import inspect
+from longhist.jobs.ingest.merge import merge
+from longhist.jobs.ingest.spark import Spark, require_java
 from longhist.jobs.local.api import DagRun
+from longhist.jobs.local.child_process import LONGHIST
 from longhist.jobs.local.servers import require_redis, serve, wait_until
 from longhist.jobs.local.stack import STATE, Stack, local_stack, sole_use
-from longhist.jobs.local.tether import LONGHIST
-from longhist.jobs.merge import merge
+from longhist.jobs.operations.inspect import inspect
+from longhist.jobs.release.export import export
 from longhist.jobs.simulation import simulate
-from longhist.jobs.spark import Spark, require_java
 from longhist.jobs.warehouse import Warehouse
 from longhist.model import Scorer
 

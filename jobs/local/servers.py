@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from longhist.jobs.errors import JobError
-from longhist.jobs.local.tether import tethered
+from longhist.jobs.local.child_process import tethered
 
 HOST = "127.0.0.1"
 START_SECONDS = 300

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from longhist.jobs.config import Config
 from longhist.jobs.errors import JobError
+from longhist.jobs.ingest.spark import require_java
 from longhist.jobs.local.airflow import LocalAirflow, local_airflow
 from longhist.jobs.local.servers import local_redis
-from longhist.jobs.spark import require_java
 
 STATE = ".longhist"
 

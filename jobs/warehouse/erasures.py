@@ -13,7 +13,7 @@ from longhist.featurestore import digest
 from longhist.jobs.warehouse import slots
 from longhist.jobs.warehouse.parquet import read_all
 from longhist.jobs.warehouse.table import Table, columns
-from longhist.model.history import TIME, micros_of
+from longhist.model.inputs.history import TIME, micros_of
 
 ERASURE_SCHEMA = pa.schema({"slot": pa.int64(), "digest": pa.binary(), "erased_at": TIME})
 

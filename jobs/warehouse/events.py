@@ -7,7 +7,7 @@ import pyarrow as pa
 from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA, Delivery, Ledger
 from longhist.jobs.warehouse.parquet import DataFile, read_all
 from longhist.jobs.warehouse.table import Snapshot, Table, columns
-from longhist.model.history import EVENT_SCHEMA
+from longhist.model.inputs.history import EVENT_SCHEMA
 
 COPY_SCHEMA = pa.schema(
     [

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from longhist.model.history import HOUR, to_micros
+from longhist.model.inputs.history import HOUR, to_micros
 
 State = Literal["refused", "landed", "replaced", "retracted"]
 """A delivery only moves rightwards, so the order in which its rows reached the ledger does not matter."""

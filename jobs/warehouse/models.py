@@ -9,7 +9,7 @@ from pyarrow import fs
 from longhist.jobs import storage
 from longhist.jobs.config.section import nearest
 from longhist.jobs.errors import UsageError
-from longhist.model.version import MANIFEST_FILE, Manifest
+from longhist.model.manifest import MANIFEST_FILE, Manifest
 
 
 class Models:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from longhist.jobs.warehouse.parquet import read_all
 from longhist.jobs.warehouse.table import Table, columns
-from longhist.model.history import TIME
+from longhist.model.inputs.history import TIME
 
 Action = Literal["serve", "promote", "rollback", "retire"]
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from longhist.model.history import Ints
+from longhist.model.inputs.history import Ints
 
 SLOTS = 1 << 32
 

@@ -13,7 +13,7 @@ from longhist.jobs.warehouse.events import COPY_SCHEMA, ledger_of
 from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA, Ledger
 from longhist.jobs.warehouse.parquet import DataFile, scan
 from longhist.jobs.warehouse.table import Table, columns
-from longhist.model.history import Timelines, micros_of, resolve
+from longhist.model.inputs.history import Timelines, micros_of, resolve
 
 
 @dataclass(frozen=True)

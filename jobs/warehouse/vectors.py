@@ -15,7 +15,7 @@ from longhist.jobs import storage
 from longhist.jobs.warehouse.erasures import Erasures
 from longhist.jobs.warehouse.parquet import DataFile, Folder, scan
 from longhist.jobs.warehouse.table import Table, columns
-from longhist.model.history import TIME, micros_of
+from longhist.model.inputs.history import TIME, micros_of
 
 HEADER_SCHEMA = pa.schema(
     {

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
+from longhist.model.manifest import Manifest
 from longhist.model.network import Embeddings, Encoder, Model
 from longhist.model.training.tables import Uses
-from longhist.model.version import Manifest
 
 LIKENESS = 0.25
 """A logit starts as this much of the likeness of two items' embeddings."""

@@ -8,10 +8,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from longhist.model.history import NEVER, Timelines
-from longhist.model.tokenizer import spans
-from longhist.model.version import Manifest
-from longhist.model.views import pack
+from longhist.model.inputs.history import NEVER, Timelines
+from longhist.model.inputs.tokenizer import spans
+from longhist.model.inputs.views import pack
+from longhist.model.manifest import Manifest
 
 Corpus = Callable[[np.random.Generator], Iterable[Timelines]]
 """This process's share of the users, in chunks, in an order that the generator decides."""

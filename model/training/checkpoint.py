@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from longhist.model.version import ModelError
+from longhist.model.manifest import ModelError
 
 
 @dataclass

@@ -6,11 +6,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from longhist.model.history import Ints, Timelines
+from longhist.model.inputs.history import Ints, Timelines
+from longhist.model.inputs.tokenizer import tokenize
+from longhist.model.inputs.views import Views
 from longhist.model.network import Embedded, Model
-from longhist.model.tokenizer import tokenize
 from longhist.model.training.batches import Batch, labels_of
-from longhist.model.views import Views
 
 
 class Finetuning(nn.Module):

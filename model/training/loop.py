@@ -12,9 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recomputed
 
-from longhist.model.history import to_micros
+from longhist.model.fast.precision import training_dtype, use_tuned_attention
+from longhist.model.inputs.history import to_micros
+from longhist.model.manifest import Manifest, ModelError
 from longhist.model.network import Embeddings, Encoder, Model
-from longhist.model.precision import training_dtype, use_tuned_attention
 from longhist.model.training.backbone import Backbone
 from longhist.model.training.batches import Batch, Corpus, batches
 from longhist.model.training.checkpoint import Checkpoint, Progress
@@ -22,7 +23,6 @@ from longhist.model.training.finetuning import Finetuning
 from longhist.model.training.pretraining import Pretraining
 from longhist.model.training.recipe import Recipe
 from longhist.model.training.tables import BOLDNESS, Tables
-from longhist.model.version import Manifest, ModelError
 
 PRETRAINING, FINETUNING = "pre-training", "fine-tuning"
 KEPT_VALUES = 2**22

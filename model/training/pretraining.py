@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from longhist.model.history import Ints, Timelines
+from longhist.model.inputs.history import Ints, Timelines
+from longhist.model.inputs.tokenizer import stable_hash, tokenize
+from longhist.model.inputs.views import Views, request_cutoffs
+from longhist.model.manifest import Manifest
 from longhist.model.network import Embedded
-from longhist.model.tokenizer import stable_hash, tokenize
 from longhist.model.training.backbone import Backbone
 from longhist.model.training.batches import Batch, is_engagement, labels_of
-from longhist.model.version import Manifest
-from longhist.model.views import Views, request_cutoffs
 
 FREQUENCY_ROWS = 1 << 16
 MAX_QUERIES = 4096

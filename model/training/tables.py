@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from longhist.model.history import Ints
+from longhist.model.inputs.history import Ints
+from longhist.model.inputs.tokenizer import Fields
 from longhist.model.network import Embeddings
-from longhist.model.tokenizer import Fields
 
 RARE_USES = 1500
 """A row with this many uses keeps half of what it has learned."""

@@ -9,9 +9,9 @@ from airflow.sdk.exceptions import ParamValidationError
 from airflow.serialization.serialized_objects import DagSerialization
 
 from longhist.dags import build_dags
-from longhist.jobs.cli.project import DAGS
+from longhist.jobs.cli.local import DAGS
 from longhist.jobs.errors import UsageError
-from longhist.jobs.local.scaffold import init
+from longhist.jobs.local.init import init
 
 GPU_POOL = """
 warehouse = "s3://bucket/longhist"

@@ -28,7 +28,7 @@ from longhist.featurestore import StoreError
 from longhist.jobs.warehouse import slots
 from longhist.jobs.warehouse.vectors import VECTOR_SCHEMA
 from longhist.model import Scorer
-from longhist.model.history import to_micros
+from longhist.model.inputs.history import to_micros
 
 USERS = [f"puid:u{number}" for number in range(200)]
 CUTOFF = ["--cutoff", day(9)]
@@ -157,7 +157,7 @@ def test_failure_just_before_or_after_any_commit_is_mended_by_a_rerun(project, t
 
 
 def test_shard_that_is_stopped_resumes_from_its_last_part(project, monkeypatch):
-    from longhist.model.inference import BatchEncoder
+    from longhist.model.inference.encoding import BatchEncoder
 
     project.log("1.csv", crowd(30))
     project.load()
@@ -170,8 +170,8 @@ def test_shard_that_is_stopped_resumes_from_its_last_part(project, monkeypatch):
         return encode(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr("longhist.jobs.encode.USERS_AT_ONCE", 10)
-        patch.setattr("longhist.jobs.encode.PART_SECONDS", 0)
+        patch.setattr("longhist.jobs.refresh.encode.USERS_AT_ONCE", 10)
+        patch.setattr("longhist.jobs.refresh.encode.PART_SECONDS", 0)
         patch.setattr(BatchEncoder, "encode", pre_empted)
         project.fail("encode", "--plan", planned)
     report = project.run("encode", "--plan", planned)

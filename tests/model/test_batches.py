@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up_events import made_up_timelines, manifest_of
 
-from longhist.model.history import NEVER
+from longhist.model.inputs.history import NEVER
 from longhist.model.training.batches import batches
 
 

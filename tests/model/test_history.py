@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longhist.jobs.warehouse.events import COPY_SCHEMA
-from longhist.model.history import resolve
+from longhist.model.inputs.history import resolve
 
 SURFACES = {"feed": "ads", "query": "organic"}
 

@@ -8,19 +8,20 @@ import torch
 from made_up_events import DAY, START, made_up_rows, made_up_timelines, manifest_of, random_model, timelines_of
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from longhist.model import cuda, weights
-from longhist.model.agreement import agrees
-from longhist.model.attention import tuned_plan
-from longhist.model.fidelity import sound_precisions
-from longhist.model.history import from_micros
-from longhist.model.inference import BatchEncoder, Runner
+from longhist.model import weights
+from longhist.model.fast import cuda
+from longhist.model.fast.agreement import agrees
+from longhist.model.fast.attention import tuned_plan
+from longhist.model.fast.fidelity import sound_precisions
+from longhist.model.fast.precision import precisions_for, tune
+from longhist.model.inference.encoding import BatchEncoder, Runner
+from longhist.model.inputs.history import from_micros
+from longhist.model.inputs.views import Views
+from longhist.model.manifest import SIZES, ModelError
 from longhist.model.network import Model
-from longhist.model.precision import precisions_for, tune
 from longhist.model.training.checkpoint import Checkpoint
 from longhist.model.training.loop import Training
 from longhist.model.training.recipe import Recipe
-from longhist.model.version import SIZES, ModelError
-from longhist.model.views import Views
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -127,7 +128,7 @@ def test_start_up_check_passes_over_a_path_that_is_wrong(trained, histories, pla
 
     model = weights.load(trained, DEVICE)
     encoder = BatchEncoder(model, ())
-    monkeypatch.setattr("longhist.model.inference.tune", miscompiled)
+    monkeypatch.setattr("longhist.model.inference.encoding.tune", miscompiled)
     encoder.runner.unchecked = ["bf16", "fp32"]
     assert agrees(encoder.encode(histories), plain)
     assert encoder.runner.precision == "fp32"

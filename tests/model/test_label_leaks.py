@@ -9,14 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up_events import made_up_rows, manifest_of, random_model, timelines_of
 
-from longhist.model.inference import Runner
-from longhist.model.prediction import Predictor
-from longhist.model.tokenizer import tokenize
+from longhist.model.inference.encoding import Runner
+from longhist.model.inference.prediction import Predictor
+from longhist.model.inputs.tokenizer import tokenize
+from longhist.model.inputs.views import Views
+from longhist.model.manifest import Variant
 from longhist.model.training.backbone import Backbone
 from longhist.model.training.finetuning import Finetuning
 from longhist.model.training.pretraining import Pretraining
-from longhist.model.version import Variant
-from longhist.model.views import Views
 
 
 def locate(timelines, target):

@@ -3,8 +3,8 @@ import pytest
 import torch
 from made_up_events import START, manifest_of, timelines_of
 
+from longhist.model.inputs.tokenizer import tokenize
 from longhist.model.network import Embeddings
-from longhist.model.tokenizer import tokenize
 from longhist.model.training.backbone import Backbone
 from longhist.model.training.pretraining import Frequencies, Heads
 from longhist.model.training.tables import ORGANIC_WORTH, Uses

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from made_up_events import DAY, START, made_up_rows, manifest_of, random_model, timelines_of
 
 from longhist.model import Scorer, weights
-from longhist.model.catalog import CATALOG_SCHEMA, Catalog
-from longhist.model.history import from_micros, to_micros
-from longhist.model.inference import BatchEncoder
-from longhist.model.prediction import Predictor
-from longhist.model.version import Variant
+from longhist.model.inference.catalog import CATALOG_SCHEMA, Catalog
+from longhist.model.inference.encoding import BatchEncoder
+from longhist.model.inference.prediction import Predictor
+from longhist.model.inputs.history import from_micros, to_micros
+from longhist.model.manifest import Variant
 
 CONTEXT = {"timestamp": from_micros(START + 400 * DAY), "query": "wanted 1", "page": "page2"}
 CANDIDATES = [{"item_id": f"item{number}", "text": f"kind{number % 3}"} for number in range(5)]

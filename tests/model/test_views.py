@@ -6,14 +6,14 @@ import pytest
 import torch
 from made_up_events import DAY, START, made_up_timelines, manifest_of, random_model, timelines_of
 
-from longhist.model.history import NEVER, Timelines
-from longhist.model.inference import Runner
+from longhist.model.fast.precision import use_tuned_attention
+from longhist.model.inference.encoding import Runner
+from longhist.model.inference.prediction import Predictor
+from longhist.model.inputs.history import NEVER, Timelines
+from longhist.model.inputs.tokenizer import tokenize
+from longhist.model.inputs.views import Views, request_cutoffs
+from longhist.model.manifest import Variant
 from longhist.model.network import TASTE_PRIOR, plain_plan
-from longhist.model.precision import use_tuned_attention
-from longhist.model.prediction import Predictor
-from longhist.model.tokenizer import tokenize
-from longhist.model.version import Variant
-from longhist.model.views import Views, request_cutoffs
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -69,7 +69,7 @@ def test_predictions_do_not_depend_on_how_many_are_made_at_once(architecture, mo
     timelines = made_up_timelines(3, [5, 150, 30])
     rows = np.flatnonzero(timelines.tokens(model.manifest.surfaces) == 2)
     together = Predictor(model).predict(timelines, rows)
-    monkeypatch.setattr("longhist.model.prediction.IMPRESSIONS_AT_ONCE", 3)
+    monkeypatch.setattr("longhist.model.inference.prediction.IMPRESSIONS_AT_ONCE", 3)
     np.testing.assert_allclose(Predictor(model).predict(timelines, rows), together, atol=1e-5)
 
 

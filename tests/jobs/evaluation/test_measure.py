@@ -20,8 +20,8 @@ from longhist.jobs.evaluation.metrics import lift, quality
 from longhist.jobs.evaluation.page import render
 from longhist.jobs.evaluation.ranker import Ranker
 from longhist.jobs.evaluation.sample import TooFewImpressionsError, draw_sample
-from longhist.model.history import EVENT_SCHEMA, Timelines
-from longhist.model.version import SIZES, Manifest
+from longhist.model.inputs.history import EVENT_SCHEMA, Timelines
+from longhist.model.manifest import SIZES, Manifest
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 UNTIL, END = START + timedelta(days=3), START + timedelta(days=10)

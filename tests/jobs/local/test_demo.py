@@ -7,7 +7,7 @@ import psutil
 import pytest
 from processes import await_death, eventually
 
-from longhist.jobs.local.tether import LONGHIST
+from longhist.jobs.local.child_process import LONGHIST
 
 pytestmark = pytest.mark.slow
 

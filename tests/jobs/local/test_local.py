@@ -11,7 +11,7 @@ from processes import await_death
 from longhist.jobs.config import load_config
 from longhist.jobs.errors import JobError, UsageError
 from longhist.jobs.local.demo import run_demo
-from longhist.jobs.local.scaffold import init
+from longhist.jobs.local.init import init
 from longhist.jobs.local.servers import local_redis, serve, wait_until
 from longhist.jobs.local.stack import sole_use
 
@@ -22,7 +22,7 @@ SYSTEM_PACKAGES = ROOT / "scripts" / "system-packages"
 def test_a_tethered_process_and_its_children_die_with_a_parent_that_is_killed():
     script = """
 import sys, time
-from longhist.jobs.local.tether import tethered
+from longhist.jobs.local.child_process import tethered
 with tethered(["sh", "-c", "sleep 600 & echo $$ $!; wait"]):
     time.sleep(600)
 """

@@ -1,0 +1,97 @@
+"""Commands that take timelines to Redis."""
+
+import re
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+import click
+
+from longhist.jobs.cli.command import CUTOFF, DEVICE, command
+from longhist.jobs.errors import UsageError
+
+if TYPE_CHECKING:
+    from longhist.jobs.config import Config
+
+FULL = click.option("--full", is_flag=True, help="Everyone whose history has changed, as the weekly DAG does.")
+
+
+MODEL = click.option("--model", metavar="VERSION", help="[default: every served version]")
+
+
+@command()
+@FULL
+@CUTOFF
+@MODEL
+def plan(config: "Config", full: bool, cutoff: datetime | None, model: str | None) -> object:
+    """Pin a cutoff and the timelines, and deal the users who are due into shards."""
+    from longhist.jobs.refresh.cutoffs import start_run
+    from longhist.jobs.refresh.plan import plan
+    from longhist.jobs.warehouse import Warehouse
+
+    warehouse = Warehouse(config)
+    return plan(config, warehouse, start_run(config, warehouse, full=full, cutoff=cutoff, model=model))
+
+
+def shard(text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)/(\d+)", text)) or int(match[1]) >= int(match[2]):
+        raise ValueError(f'"{text}" is not I/N with I from 0 to N-1, such as 0/8.')
+    return int(match[1]), int(match[2])
+
+
+@command()
+@FULL
+@CUTOFF
+@MODEL
+@click.option("--shard", type=shard, metavar="I/N", help="Only this share of the users; I counts from 0.")
+@click.option("--plan", metavar="ID", help="Take the cutoff, models and shards from `longhist plan`.")
+@DEVICE
+def encode(
+    config: "Config",
+    full: bool,
+    cutoff: datetime | None,
+    model: str | None,
+    shard: tuple[int, int] | None,
+    plan: str | None,
+    device: str | None,
+) -> object:
+    """Encode the users who are due into `vectors`."""
+    from longhist.jobs.refresh.cutoffs import start_run
+    from longhist.jobs.refresh.encode import encode
+    from longhist.jobs.refresh.plan import planned_shard, unplanned_shard
+    from longhist.jobs.warehouse import Warehouse
+
+    warehouse = Warehouse(config)
+    if plan is None:
+        run = start_run(config, warehouse, full=full, cutoff=cutoff, model=model)
+        ranges = unplanned_shard(warehouse, run, *shard or (0, 1), fixed_cutoff=cutoff is not None)
+    elif full or cutoff or model:
+        raise UsageError("A plan has its own --full, --cutoff and --model. Give them to `longhist plan`.")
+    else:
+        run, ranges = planned_shard(warehouse, plan, *shard or (0, 1))
+    return encode(config, warehouse, run, ranges, device=device)
+
+
+@command()
+def publish(config: "Config") -> object:
+    """Commit finished shards, and write every served vector to Redis."""
+    from longhist.jobs.refresh.publish import publish
+    from longhist.jobs.warehouse import Warehouse
+
+    return publish(config, Warehouse(config))
+
+
+@command()
+@FULL
+@click.option("--clicks", is_flag=True, help="Only the users named to `notify_click`, with no ingest.")
+@CUTOFF
+@DEVICE
+def refresh(config: "Config", full: bool, clicks: bool, cutoff: datetime | None, device: str | None) -> object:
+    """Ingest, merge, encode and publish, without Airflow."""
+    from longhist.jobs.refresh.refresh import refresh, refresh_clicks
+    from longhist.jobs.warehouse import Warehouse
+
+    if full and clicks:
+        raise UsageError("Give --full or --clicks, not both.")
+    if clicks:
+        return refresh_clicks(config, Warehouse(config), cutoff=cutoff, device=device)
+    return refresh(config, Warehouse(config), full=full, cutoff=cutoff, device=device)

@@ -1,0 +1,1 @@
+"""Log files to `events`, and `events` to `timelines`."""

@@ -1,0 +1,1 @@
+"""Checks, corrections and maintenance of a running deployment."""

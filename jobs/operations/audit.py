@@ -1,0 +1,90 @@
+"""`audit`: is what the ranker reads what the plain model makes of the timelines?"""
+
+import random
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from longhist.featurestore import Record, StoreWriter, digest
+from longhist.jobs.config import Config
+from longhist.jobs.redis_connection import connect
+from longhist.jobs.refresh.cutoffs import served_versions
+from longhist.jobs.refresh.triage import fingerprints, histories_at
+from longhist.jobs.warehouse import Warehouse, slots
+from longhist.jobs.warehouse.parquet import scan
+from longhist.jobs.warehouse.vectors import HEADER_SCHEMA, current
+from longhist.model.fast.agreement import MIN_COSINE, cosines
+from longhist.model.inference.encoding import BatchEncoder
+from longhist.model.inputs.history import to_micros
+
+
+@dataclass
+class AuditReport:
+    checked: int = 0
+    matched: int = 0
+    outdated: int = 0  # late data has changed their past, and the next refresh will encode them
+    missing: int = 0
+    mismatched: int = 0
+    lowest_cosine: float | None = None
+    failures: list[str] = field(default_factory=list)
+
+
+def audit(config: Config, warehouse: Warehouse, users: int, device: str | None = None) -> AuditReport:
+    report = AuditReport()
+    with connect(config, warehouse) as writer:
+        for version in served_versions(warehouse):
+            _audit_version(
+                warehouse, writer, version, _sample(warehouse, version, users), device or config.encode.device, report
+            )
+    if report.missing:
+        report.failures.append(
+            f"Redis has no sound record for {report.missing} of {report.checked} users. Run `longhist publish`."
+        )
+    if report.mismatched:
+        report.failures.append(
+            f"{report.mismatched} of {report.checked} vectors in Redis are not what the plain model gives. "
+            "Run `longhist publish` and audit again; if they still differ, the encoder is at fault: roll back."
+        )
+    return report
+
+
+def _sample(warehouse: Warehouse, version: str, count: int) -> list[str]:
+    """Slots are a hash, so those who follow a random one are a random sample."""
+    files, erasures = warehouse.vectors.table.snapshot().of(version), warehouse.erasures.load()
+    start, users = random.randrange(1, slots.SLOTS), []
+    for part in ((start, slots.SLOTS), (0, start)):
+        for (rows,) in scan((files, HEADER_SCHEMA), ranges=[part]):
+            users += current(rows, erasures).filter(pc.field("state") != "empty")["user"][:count].to_pylist()
+            if len(users) >= count:
+                return users[:count]
+    return users
+
+
+def _audit_version(
+    warehouse: Warehouse, writer: StoreWriter, version: str, users: list[str], device: str, report: AuditReport
+) -> None:
+    found = zip(users, writer.records(version, list(map(digest, users))), strict=True)
+    held = {user: record for user, record in found if isinstance(record, Record) and record.vector is not None}
+    report.checked += len(users)
+    report.missing += len(users) - len(held)
+
+    pinned = warehouse.timelines.pin()
+    timelines = pinned.of(list(held)).including(pa.array(held, pa.string()))
+    records = [held[user] for user in timelines.users.to_pylist()]
+    cutoffs = np.array([to_micros(record.cutoff) for record in records], np.int64)
+    histories = histories_at(timelines, cutoffs, warehouse.models.manifest(version))
+    same = fingerprints(histories).view(np.uint64) == np.array([record.fingerprint for record in records], np.uint64)
+    behind = np.array([record.timelines_version < pinned.version for record in records], bool)
+    report.outdated += int((~same & behind).sum())
+    report.mismatched += int((~same & ~behind).sum())
+
+    if len(comparable := np.flatnonzero(same)):
+        encoder = BatchEncoder.load(warehouse.models.folder(version), device=device, plain=True)
+        fresh = encoder.encode(histories.take(comparable))
+        served = np.array([records[user].vector for user in comparable])
+        likeness = cosines(fresh, served)
+        report.matched += int((likeness >= MIN_COSINE).sum())
+        report.mismatched += int((~(likeness >= MIN_COSINE)).sum())
+        report.lowest_cosine = min(float(np.nan_to_num(likeness).min()), report.lowest_cosine or 1.0)

@@ -1,0 +1,203 @@
+"""`status`: is every source arriving, and is every user's vector in Redis and fresh?"""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from longhist.featurestore import Record, StoreError, StoreWriter, digest
+from longhist.jobs.config import Config
+from longhist.jobs.ingest.ingest import is_as_read
+from longhist.jobs.ingest.logs.discovery import find_files
+from longhist.jobs.ingest.logs.survey import mapping_of
+from longhist.jobs.redis_connection import connect
+from longhist.jobs.refresh.triage import histories_at
+from longhist.jobs.warehouse import Warehouse, slots
+from longhist.jobs.warehouse.events import COPY_SCHEMA
+from longhist.jobs.warehouse.ledger import Ledger
+from longhist.jobs.warehouse.parquet import scan
+from longhist.jobs.warehouse.timelines import PinnedTimelines, standing
+from longhist.jobs.warehouse.vectors import HEADER_SCHEMA, current
+from longhist.model.inputs.history import from_micros, micros_of, to_micros
+
+SAMPLED_ROWS = 1_000_000
+REDIS_SAMPLE = 2_000
+FILES_NAMED = 20
+DAY = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class SourceStatus:
+    files: int
+    newest_file: str | None
+    newest_file_read_at: datetime | None
+    newest_event_at: datetime | None
+    rejected_rows: int
+    unread_files: int
+    refused_files: list[str]
+    changed_files: list[str]  # since they were read, or read twice with no backfill to settle it
+    files_under_another_mapping: int
+
+
+@dataclass
+class ModelStatus:
+    live: bool
+    age_days: float  # since the end of its training data
+    unknown_surfaces: list[str]
+    users: int = 0  # who have a history at the cutoff
+    coverage: float | None = None  # the share of them with a vector
+    in_redis: float | None = None  # the share of those vectors that Redis holds
+    readable: bool | None = None
+    median_vector_age_days: float | None = None
+    oldest_vector_age_days: float | None = None
+    days_since_full_refresh: float | None = None
+
+
+@dataclass
+class StatusReport:
+    sources: dict[str, SourceStatus]
+    models: dict[str, ModelStatus]
+    sampled_share: float  # counts of users and clicks are scaled up from this share of users
+    clicks_without_impression: int
+    pending_clicks: int | None = None
+    oldest_pending_click_seconds: float | None = None
+    redis_used_bytes: int | None = None
+    warnings: list[str] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+
+def status(config: Config, warehouse: Warehouse) -> StatusReport:
+    now, ledger, pinned = datetime.now(UTC), warehouse.events.ledger(), warehouse.timelines.pin()
+    share = min(1.0, SAMPLED_ROWS / max(pinned.rows, 1))
+    sample = [(0, round(slots.SLOTS * share))]
+    rollout = warehouse.rollout.state()
+    models = {version: _model(config, warehouse, pinned, version, sample, now) for version in rollout.served}
+    report = StatusReport(
+        sources={name: _source(config, ledger, name) for name in config.sources},
+        models={version: model for version, (model, _) in models.items()},
+        sampled_share=share,
+        clicks_without_impression=round(_stray_clicks(pinned, sample) / share),
+    )
+    if models:
+        try:
+            with connect(config, warehouse, patient=False) as writer:
+                _ask_redis(writer, report, {version: users for version, (_, users) in models.items()})
+        except StoreError as error:
+            report.failures.append(str(error))
+    _judge(config, report, now)
+    return report
+
+
+def _source(config: Config, ledger: Ledger, name: str) -> SourceStatus:
+    landed = [delivery for delivery in ledger.landed if delivery.source == name]
+    # A backfill reads old files again, which is no sign of life.
+    arrived = [entry for entry in ledger if entry.source == name and entry.rows and entry.state != "refused"]
+    firsts = {(entry.file, entry.content): entry for entry in reversed(arrived)}
+    newest = max(firsts.values(), key=lambda entry: (entry.read_at, entry.file), default=None)
+    last_event = max((delivery.last_event_at or 0 for delivery in landed), default=0)
+    unread, refused, changed = 0, [], []
+    for file in find_files(config.sources[name], config):
+        earlier = ledger.of_file(name, file.name)
+        standing_now = [old for old in earlier if old.state == "landed"]
+        if is_as_read(ledger, name, file):
+            changed += [file.name] if len(standing_now) > 1 else []
+        elif any((old.state, old.size) == ("refused", file.size) for old in earlier):
+            refused.append(file.name)
+        elif standing_now:
+            changed.append(file.name)
+        else:
+            unread += 1
+    return SourceStatus(
+        files=len({delivery.file for delivery in landed}),
+        newest_file=newest.file if newest else None,
+        newest_file_read_at=from_micros(newest.read_at) if newest else None,
+        newest_event_at=from_micros(last_event) if last_event else None,
+        rejected_rows=sum(delivery.rejected for delivery in landed),
+        unread_files=unread,
+        refused_files=refused[:FILES_NAMED],
+        changed_files=changed[:FILES_NAMED],
+        files_under_another_mapping=sum(delivery.mapping != mapping_of(config.sources[name]) for delivery in landed),
+    )
+
+
+def _model(
+    config: Config, warehouse: Warehouse, pinned: PinnedTimelines, version: str, sample: slots.Ranges, now: datetime
+) -> tuple[ModelStatus, list[str]]:
+    """Its state in the warehouse, and some users whom Redis should have."""
+    manifest = warehouse.models.manifest(version)
+    model = ModelStatus(
+        live=version == warehouse.rollout.state().live,
+        age_days=round((now - (manifest.trained_until or manifest.created_at)) / DAY, 1),
+        unknown_surfaces=sorted(config.surfaces.keys() - manifest.surfaces.keys()),
+    )
+    files, users, held = warehouse.vectors.table.snapshot().of(version), 0, [HEADER_SCHEMA.empty_table()]
+    for copies, rows in scan((pinned.files, COPY_SCHEMA), (files, HEADER_SCHEMA), ranges=sample):
+        histories = histories_at(pinned.resolve(copies), to_micros(now - manifest.lag), manifest)
+        expected = histories.users.filter(histories.lengths > 0)
+        users += len(expected)
+        held.append(current(rows, pinned.erasures).filter(pc.field("user").isin(expected)))
+    vectors = pa.concat_tables(held).filter(pc.field("state") != "empty")
+    model.users = round(users * slots.SLOTS / sample[0][1])
+    model.coverage = round(len(vectors) / users, 4) if users else None
+    if len(vectors):
+        ages, since = ((to_micros(now) - micros_of(vectors[name])) / 86_400e6 for name in ("cutoff", "written_at"))
+        model.median_vector_age_days = round(float(np.median(ages)), 2)
+        model.oldest_vector_age_days = round(float(ages.max()), 2)
+        model.days_since_full_refresh = round(float(since.max()), 2)
+    return model, vectors["user"][:REDIS_SAMPLE].to_pylist()
+
+
+def _stray_clicks(pinned: PinnedTimelines, sample: slots.Ranges) -> int:
+    count = 0
+    names = ("slot", "user", "timestamp", "event_id", "impression_id", "delivery")
+    for (copies,) in scan((pinned.files, pa.schema(map(COPY_SCHEMA.field, names))), ranges=sample):
+        copies = standing(copies, pinned.ledger.withdrawn, pinned.erasures)
+        clicks = copies.filter(pc.field("impression_id").is_valid()).group_by(["user", "impression_id"]).aggregate([])
+        shown = copies.select(["user", "event_id"])
+        count += len(clicks.join(shown, ["user", "impression_id"], ["user", "event_id"], "left anti")) if clicks else 0
+    return count
+
+
+def _ask_redis(writer: StoreWriter, report: StatusReport, users: dict[str, list[str]]) -> None:
+    for version, model in report.models.items():
+        model.readable = writer.is_complete(version)
+        if records := writer.records(version, list(map(digest, users[version]))):
+            model.in_redis = round(sum(isinstance(record, Record) for record in records) / len(records), 4)
+    backlog, memory = writer.clicks.backlog(), writer.memory()
+    report.pending_clicks, report.redis_used_bytes = backlog.users, memory.used
+    report.oldest_pending_click_seconds = round(backlog.oldest.total_seconds(), 1) if backlog.oldest else None
+    if memory.evicting_policy:
+        report.warnings.append(
+            f"Redis's maxmemory-policy is {memory.evicting_policy}: when full it will evict vectors, and those users "
+            "will look new. Set it to noeviction."
+        )
+
+
+def _judge(config: Config, report: StatusReport, now: datetime) -> None:
+    fail, warn, limits = report.failures.append, report.warnings.append, config.status
+    for name, source in report.sources.items():
+        allowed = config.sources[name].overdue_after or config.model.lag
+        if source.newest_file_read_at is None:
+            warn(f"Source {name} has delivered nothing yet.")
+        elif now - source.newest_file_read_at > allowed:
+            cause = "Run `longhist ingest`" if source.unread_files else "See why its logs have stopped"
+            fail(f"Source {name} is overdue: no new file since {source.newest_file_read_at:%F %R} UTC. {cause}.")
+        if source.refused_files:
+            warn(f"Source {name} has refused files. `longhist ingest` says why.")
+        if source.changed_files or source.files_under_another_mapping:
+            warn(f"Source {name} has files or a mapping that changed. `longhist backfill` reads them again.")
+    if not report.models:
+        warn("No model version is served. Run `longhist train`, then `longhist promote VERSION`.")
+    for version, model in report.models.items():
+        if model.readable is False:
+            fail(f"Redis does not hold all of model {version}, so the ranker's reads fail. Run `longhist publish`.")
+        elif model.in_redis is not None and model.in_redis < limits.min_in_redis:
+            fail(f"Redis holds only {model.in_redis:.1%} of model {version}'s vectors. Run `longhist publish`.")
+        if (model.days_since_full_refresh or 0) * DAY > limits.full_refresh_overdue_after:
+            fail(f"Model {version} is overdue: no full refresh for {model.days_since_full_refresh} days.")
+        if model.unknown_surfaces:
+            warn(f"Model {version} was not trained with {', '.join(model.unknown_surfaces)}: it leaves those out.")
+    if timedelta(seconds=report.oldest_pending_click_seconds or 0) > limits.clicks_overdue_after:
+        fail(f"Click refreshes are overdue: {report.pending_clicks:,} users wait. Is the click DAG running?")

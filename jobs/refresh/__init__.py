@@ -1,0 +1,1 @@
+"""Timelines to vectors, and vectors to Redis."""

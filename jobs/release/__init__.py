@@ -1,0 +1,1 @@
+"""Which model versions are served, and how they reach the ranker."""

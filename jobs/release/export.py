@@ -1,0 +1,91 @@
+"""`export`: all that the ranker needs of a model version, in a folder of its own."""
+
+import shutil
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from longhist.jobs.config import Config
+from longhist.jobs.errors import JobError, UsageError
+from longhist.jobs.warehouse import Warehouse, slots
+from longhist.jobs.warehouse.events import COPY_SCHEMA
+from longhist.jobs.warehouse.parquet import scan
+from longhist.model import weights
+from longhist.model.inference.catalog import CATALOG_FILE, CATALOG_SCHEMA
+from longhist.model.manifest import MANIFEST_FILE
+
+SAMPLED_ROWS = 20_000_000
+SCORING_FILES = set(map(weights.file_name, weights.FOR_SCORING))
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    model_version: str
+    folder: Path
+    catalog_items: int
+
+
+def export(config: Config, warehouse: Warehouse, version: str, folder: Path) -> ExportReport:
+    """The folder appears whole or not at all, so a ranker may watch for it."""
+    if folder.parts and folder.parts[0].endswith(":"):
+        raise UsageError("An export goes to a folder on this machine. Copy it to object storage from there.")
+    source, manifest, folder = warehouse.models.folder(version), warehouse.models.manifest(version), folder.resolve()
+    scoring = manifest.checksums.keys() & SCORING_FILES
+    held = {file.name for file in folder.glob("*")}
+    if held and not (MANIFEST_FILE in held and held <= {MANIFEST_FILE, CATALOG_FILE, *SCORING_FILES}):
+        raise UsageError(f"{folder} holds files that are not an export. Name a new folder, or an empty one.")
+    catalog = _catalog(config, warehouse)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".export-") as scratch:
+        fresh = Path(scratch, "new")
+        fresh.mkdir()
+        for name in scoring:
+            weights.verify(source / name, manifest)
+            shutil.copyfile(source / name, fresh / name)
+        with pa.ipc.new_file(fresh / CATALOG_FILE, catalog.schema) as file:
+            file.write(catalog.combine_chunks())
+        checksums = {name: manifest.checksums[name] for name in sorted(scoring)}
+        replace(manifest, checksums=checksums | {CATALOG_FILE: weights.checksum(fresh / CATALOG_FILE)}).write(fresh)
+        if folder.exists():
+            folder.rename(Path(scratch, "old"))
+        fresh.replace(folder)
+    return ExportReport(version, folder, pc.count_distinct(catalog["item_id"]).as_py())
+
+
+def _catalog(config: Config, warehouse: Warehouse) -> pa.Table:
+    """The catalogs as they are now, each for the surfaces that its source delivers. It holds nothing from any log."""
+    tables = [CATALOG_SCHEMA.empty_table()]
+    if not any(source.catalog for source in config.sources.values()):
+        return tables[0]
+    # Spark SQL maps a catalog's columns. Without one, an export needs neither Spark nor Java.
+    from longhist.jobs.ingest.logs.job import catalog_table
+    from longhist.jobs.ingest.logs.survey import survey_catalog
+    from longhist.jobs.ingest.spark import Spark
+
+    surfaces = _surfaces(warehouse)
+    with Spark(config) as spark:
+        for name, source in config.sources.items():
+            if source.catalog is None:
+                continue
+            files, cause = survey_catalog(spark, config, source.catalog)
+            if cause:
+                raise JobError(f"sources.{name}: {cause}")
+            items = catalog_table(spark.session, source, f"sources.{name}", files)
+            for surface in sorted(surfaces.get(name) or config.ads_surfaces):
+                tables.append(items.append_column("surface", pa.repeat(surface, len(items))))
+    return pa.concat_tables(tables, promote_options="permissive").cast(CATALOG_SCHEMA)
+
+
+def _surfaces(warehouse: Warehouse) -> dict[str, set[str]]:
+    pinned, found = warehouse.timelines.pin(), defaultdict(set)
+    sample = slots.split(1 + pinned.rows // SAMPLED_ROWS)[0]
+    for (rows,) in scan(
+        (pinned.files, pa.schema(map(COPY_SCHEMA.field, ("slot", "delivery", "surface")))), ranges=sample
+    ):
+        for pair in rows.drop_null().group_by(["delivery", "surface"]).aggregate([]).to_pylist():
+            found[pinned.ledger.deliveries[pair["delivery"]].source].add(pair["surface"])
+    return found

@@ -1,0 +1,1 @@
+"""Timelines to a new model version."""

@@ -1,0 +1,1 @@
+"""Running a trained model: vectors in batch, predictions for logged impressions, and the ranker's `Scorer`."""

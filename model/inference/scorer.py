@@ -1,0 +1,147 @@
+"""The ranker's half of the model: a cached vector, recent events and a request in; click probabilities out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Protocol, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from longhist.model import weights
+from longhist.model.fast.precision import find_device
+from longhist.model.inference.catalog import CATALOG_COLUMNS, Catalog
+from longhist.model.inference.encoding import Runner
+from longhist.model.inputs.history import Timelines, to_micros
+from longhist.model.inputs.requests import Event, event_table, read_column, with_clicks
+from longhist.model.inputs.tokenizer import Floats, tokenize
+from longhist.model.inputs.views import Views
+from longhist.model.manifest import Precision
+from longhist.model.network import Model
+
+ITEM_COLUMNS = {"item_id", "surface", *CATALOG_COLUMNS}
+
+
+class Found(Protocol):
+    """What `VectorStore.get` returns."""
+
+    @property
+    def vector(self) -> Floats: ...
+    @property
+    def model_version(self) -> str: ...
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Candidates' vectors, computed ahead. Index it as a numpy array, to pick some."""
+
+    vectors: Tensor
+    model_version: str
+
+    def __len__(self) -> int:
+        return len(self.vectors)
+
+    def __getitem__(self, some: slice | Sequence[int] | np.ndarray) -> "Candidates":
+        rows = some if isinstance(some, slice) else torch.as_tensor(np.asarray(some, None if len(some) else np.int64))
+        return Candidates(self.vectors[rows], self.model_version)
+
+
+Request = tuple[Found | None, Sequence[Event], Event, Sequence[Event] | Candidates]
+
+
+class Scorer:
+    """It keeps no state between calls, so threads may share one."""
+
+    def __init__(self, model: Model, catalog: Catalog, precisions: Sequence[Precision] | None = None) -> None:
+        self._model, self._manifest, self._catalog = model, model.manifest, catalog
+        self._runtime = Runner(model, model.runtime, precisions) if model.runtime else None
+        self.model_version = model.manifest.model_version
+        self.max_recent_events = model.manifest.max_recent_events
+
+    @classmethod
+    def load(cls, folder: str | Path, *, device: str = "cpu", plain: bool = False) -> Self:
+        """`folder` is what `longhist export` wrote. `plain` gives the fp32 model as written."""
+        model = weights.load(Path(folder), find_device(device), weights.FOR_SCORING)
+        return cls(model, Catalog.read(Path(folder), model.manifest), () if plain else None)
+
+    def score(
+        self,
+        found: Found | None,
+        recent_events: Sequence[Event],
+        context: Event,
+        candidates: Sequence[Event] | Candidates,
+    ) -> Floats:
+        """For each candidate, the chance of a click if it is shown on top."""
+        return self.score_many([(found, recent_events, context, candidates)])[0]
+
+    @torch.inference_mode()
+    def score_many(self, requests: Sequence[Request]) -> list[Floats]:
+        """Several requests in one pass. Each is the arguments of `score`."""
+        if not requests:
+            return []
+        model, offline_VD, runtime_VD = self._model, None, None
+        if self._manifest.variant.has_offline:
+            offline_VD = torch.stack([self._offline(found) for found, *_ in requests])
+        if self._runtime:
+            timelines = self._timelines(requests)
+            views = Views.of_requests(timelines, self._manifest, timelines.offsets[1:] - 1)
+            runtime_VD = self._runtime(timelines, views)
+        scores = []
+        for user_W, (_, _, context, given) in zip(model.towers.of_users(offline_VD, runtime_VD), requests, strict=True):
+            candidates = given if isinstance(given, Candidates) else self.embed(given, context.get("surface"))
+            self._require_own(candidates.model_version, "These candidates were embedded by")
+            scores.append((candidates.vectors @ user_W).sigmoid().cpu().numpy())
+        return scores
+
+    @torch.inference_mode()
+    def embed(self, candidates: Sequence[Event], surface: str | None = None) -> Candidates:
+        """They depend on no user, so embed each ad once for each model version, and pass them to `score`."""
+        count = len(candidates)
+        if count and candidates[0] and not any(ITEM_COLUMNS.intersection(candidate) for candidate in candidates):
+            raise ValueError(f"Candidates are mappings with the event columns, such as item_id, not {candidates[0]!r}.")
+        rows = event_table(candidates, surface=[self._ads_surface(surface)] * count, timestamp=[0] * count)
+        return Candidates(
+            self._model.banners_on_top(tokenize(self._catalog.fill(rows), self._manifest)), self.model_version
+        )
+
+    def _offline(self, found: Found | None) -> Tensor:
+        stand_in = self._model.towers.stand_in
+        if found is None:
+            return stand_in
+        self._require_own(found.model_version, "This vector belongs to")
+        if found.vector.shape != stand_in.shape or not np.isfinite(found.vector).all():
+            raise ValueError(f"A vector of model {self.model_version} is {len(stand_in)} finite numbers.")
+        return torch.tensor(found.vector, dtype=torch.float32, device=stand_in.device)
+
+    def _timelines(self, requests: Sequence[Request]) -> Timelines:
+        """Each request's earlier events, and then its context as one more."""
+        now, rows = to_micros(datetime.now(UTC)), list[tuple[Event, str, str, int, int | None]]()
+        for number, (_, recent, context, _) in enumerate(requests):
+            began = read_column([context], "timestamp")[0] or now
+            events, times, clicks = with_clicks(list(recent))
+            surfaces = read_column(events, "surface")
+            if None in surfaces:
+                raise ValueError("Every recent event needs a surface.")
+            rows += [
+                (event, str(number), surface, time, click and max(click, time))
+                for event, surface, time, click in zip(events, surfaces, times, clicks, strict=True)
+                if time < began and surface in self._manifest.surfaces
+            ]
+            rows.append((context, str(number), self._ads_surface(context.get("surface")), began, None))
+        given, *columns = zip(*rows, strict=True)
+        table = event_table(given, **dict(zip(("user", "surface", "timestamp", "clicked_at"), columns, strict=True)))
+        return Timelines.from_events(self._catalog.fill(table))
+
+    def _ads_surface(self, surface: str | None) -> str:
+        surface = surface or self._manifest.target_surface
+        if surface is None or self._manifest.surfaces.get(surface) != "ads":
+            raise ValueError(
+                f"Model {self.model_version} scores ads on {self._manifest.target_surface}, not {surface}."
+            )
+        return surface
+
+    def _require_own(self, version: str, subject: str) -> None:
+        if version != self.model_version:
+            raise ValueError(f"{subject} model {version}, but this scorer is model {self.model_version}.")

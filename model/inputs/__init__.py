@@ -1,0 +1,1 @@
+"""What the network reads: histories, their tokens, and which tokens each prediction may see."""
