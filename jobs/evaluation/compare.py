@@ -7,10 +7,20 @@ from longhist.jobs.evaluation.held_out import held_out
 from longhist.jobs.evaluation.metrics import Lift, lift
 from longhist.jobs.evaluation.ranker import Ranker
 from longhist.jobs.evaluation.sample import Floats, TooFewImpressionsError
+from longhist.jobs.evaluation.verdicts import Verdict, store
 from longhist.jobs.warehouse import Warehouse
 from longhist.model.inference.prediction import Predictor
 
-__all__ = ["Comparison", "TooFewImpressionsError", "compare"]
+
+def judge(config: Config, warehouse: Warehouse, candidate: str, live: str | None) -> Verdict:
+    if live is None or not warehouse.models.manifest(live).trained:
+        return Verdict(candidate, live, True, "No trained version is live.")
+    try:
+        comparison = compare(config, warehouse, candidate, live)
+    except TooFewImpressionsError as error:
+        return Verdict(candidate, live, False, str(error))
+    findings = f"{comparison}{' It evaluates worse.' * comparison.worse}"
+    return store(warehouse, Verdict(candidate, live, not comparison.worse, findings))
 
 
 @dataclass(frozen=True)
@@ -23,7 +33,7 @@ class Comparison:
 
     @property
     def worse(self) -> bool:
-        return self.difference.percent < 0
+        return self.difference.high < 0
 
     def __str__(self) -> str:
         return (

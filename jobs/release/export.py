@@ -25,35 +25,49 @@ SCORING_FILES = set(map(weights.file_name, weights.FOR_SCORING))
 @dataclass(frozen=True)
 class ExportReport:
     model_version: str
-    folder: Path
+    folder: str
     catalog_items: int
+
+
+def export_to_warehouse(config: Config, warehouse: Warehouse, version: str) -> ExportReport:
+    with tempfile.TemporaryDirectory() as scratch:
+        items = _write(config, warehouse, version, Path(scratch))
+        warehouse.exports.add(Path(scratch))
+    return ExportReport(version, warehouse.exports.uri(version), items)
 
 
 def export(config: Config, warehouse: Warehouse, version: str, folder: Path) -> ExportReport:
     """The folder appears whole or not at all, so a ranker may watch for it."""
     if folder.parts and folder.parts[0].endswith(":"):
-        raise UsageError("An export goes to a folder on this machine. Copy it to object storage from there.")
-    source, manifest, folder = warehouse.models.folder(version), warehouse.models.manifest(version), folder.resolve()
-    scoring = manifest.checksums.keys() & SCORING_FILES
+        raise UsageError("FOLDER must be on this machine. Without it, the export goes to the warehouse.")
+    warehouse.models.manifest(version)
+    folder = folder.resolve()
     held = {file.name for file in folder.glob("*")}
     if held and not (MANIFEST_FILE in held and held <= {MANIFEST_FILE, CATALOG_FILE, *SCORING_FILES}):
         raise UsageError(f"{folder} holds files that are not an export. Name a new folder, or an empty one.")
-    catalog = _catalog(config, warehouse)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".export-") as scratch:
         fresh = Path(scratch, "new")
         fresh.mkdir()
-        for name in scoring:
-            weights.verify(source / name, manifest)
-            shutil.copyfile(source / name, fresh / name)
-        with pa.ipc.new_file(fresh / CATALOG_FILE, catalog.schema) as file:
-            file.write(catalog.combine_chunks())
-        checksums = {name: manifest.checksums[name] for name in sorted(scoring)}
-        replace(manifest, checksums=checksums | {CATALOG_FILE: weights.checksum(fresh / CATALOG_FILE)}).write(fresh)
+        items = _write(config, warehouse, version, fresh)
         if folder.exists():
             folder.rename(Path(scratch, "old"))
         fresh.replace(folder)
-    return ExportReport(version, folder, pc.count_distinct(catalog["item_id"]).as_py())
+    return ExportReport(version, str(folder), items)
+
+
+def _write(config: Config, warehouse: Warehouse, version: str, folder: Path) -> int:
+    """Fill an empty folder, and return the number of items in its catalog."""
+    source, manifest = warehouse.models.folder(version), warehouse.models.manifest(version)
+    checksums = {name: manifest.checksums[name] for name in sorted(manifest.checksums.keys() & SCORING_FILES)}
+    for name in checksums:
+        weights.verify(source / name, manifest)
+        shutil.copyfile(source / name, folder / name)
+    catalog = _catalog(config, warehouse)
+    with pa.ipc.new_file(folder / CATALOG_FILE, catalog.schema) as file:
+        file.write(catalog.combine_chunks())
+    replace(manifest, checksums=checksums | {CATALOG_FILE: weights.checksum(folder / CATALOG_FILE)}).write(folder)
+    return int(pc.count_distinct(catalog["item_id"]).as_py())
 
 
 def _catalog(config: Config, warehouse: Warehouse) -> pa.Table:

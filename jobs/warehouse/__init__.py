@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from longhist.jobs.storage import locate
 from longhist.jobs.warehouse.erasures import ErasuresTable
 from longhist.jobs.warehouse.events import EventsTable
+from longhist.jobs.warehouse.exports import Exports
 from longhist.jobs.warehouse.models import Models
 from longhist.jobs.warehouse.rollout import RolloutTable
 from longhist.jobs.warehouse.timelines import TimelinesTable
@@ -26,6 +27,7 @@ class Warehouse:
         self.vectors = VectorsTable(self.uri)
         self.rollout = RolloutTable(self.uri)
         self.models = Models(self.uri)
+        self.exports = Exports(self.uri)
 
     @cached_property
     def id(self) -> str:

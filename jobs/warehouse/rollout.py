@@ -20,6 +20,7 @@ class Rollout:
     sequence: int = 0  # the number of steps so far
     served: list[str] = field(default_factory=list)
     lineage: list[str] = field(default_factory=list)  # the live version last, and before it those to roll back to
+    beside: set[str] = field(default_factory=set)  # served on request, and not made live since
     rolled_back: bool = False  # the live version became so by a rollback
     retired_at: dict[str, datetime] = field(default_factory=dict)
 
@@ -29,6 +30,7 @@ class Rollout:
 
     def apply(self, action: Action, version: str, at: datetime) -> None:
         self.sequence += 1
+        self.beside.discard(version)
         if action == "retire":
             if version != self.live and version in self.served:
                 self.served.remove(version)
@@ -38,6 +40,7 @@ class Rollout:
             self.served.append(version)
             self.retired_at.pop(version, None)
         if action == "serve":
+            self.beside.add(version)
             return
         self.rolled_back = action == "rollback"
         if self.rolled_back and version in self.lineage:

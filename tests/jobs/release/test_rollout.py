@@ -1,7 +1,12 @@
+import contextlib
+from pathlib import Path
+
 import pytest
 from project import crowd, day, event
 
-from longhist.featurestore import VersionUnavailableError
+from longhist.featurestore import VersionUnavailableError, bytes_per_record
+from longhist.jobs.errors import JobError
+from longhist.model import Scorer
 
 
 def test_version_is_served_and_kept_fresh_from_promote_until_retire(project):
@@ -56,16 +61,83 @@ def test_partly_encoded_version_is_never_served(project):
     assert 0 < report["encoded"] < report["written"] == 20
 
 
-def test_promote_first_checks_that_redis_has_room(project):
-    project.log("1.csv", crowd(3000, 1))
-    project.load()
-    version = project.new_model()
-    project.redis.config_set("maxmemory", project.redis.info("memory")["used_memory"] + 300_000)
+@contextlib.contextmanager
+def room_for(project, vectors, version):
+    """Redis's use moves a little with its clients' buffers, so leave a margin of some hundred vectors."""
+    size = vectors * bytes_per_record(project.warehouse.models.manifest(version).width)
+    project.redis.config_set("maxmemory", project.redis.info("memory")["used_memory"] + size)
     try:
-        assert "MB free" in project.fail("promote", version, "--force")
+        yield
     finally:
         project.redis.config_set("maxmemory", 0)
-    assert project.run("models")["served"] == project.warehouse.vectors.staged() == []
+
+
+def test_room_check_counts_only_vectors_that_are_still_to_be_written(project):
+    project.log("1.csv", [*crowd(6000, 1), *(event(f"u{user}", 20) for user in range(50))])
+    project.load()
+    version = project.new_model()
+    promote = ["promote", version, "--force", "--cutoff", day(21)]
+    with room_for(project, 3000, version):
+        assert "6,000 vectors" in project.fail(*promote)
+        assert project.run("models")["served"] == project.warehouse.vectors.staged() == []
+        project.configure(redis='active_within = "5d"')
+        assert project.run(*promote, "--dry-run")["failures"] == []
+
+    project.configure()
+    project.run(*promote, "--beside")
+    project.redis.delete(*project.redis.keys("*covered*"))  # as a promote leaves it when killed while it publishes
+    with room_for(project, 3000, version):
+        assert project.run(*promote)["live"] == version
+
+
+def test_retire_old_keeps_the_live_version_the_one_before_and_those_served_beside(project):
+    oldest, kept_beside = project.serve(), project.serve()
+    project.serve()
+    withdrawn = project.run("models")["live"]
+    project.run("rollback")
+    previous, trial, newest = project.serve(), project.serve("--beside"), project.new_model()
+    project.run("promote", kept_beside, "--force", "--beside")
+    assert project.run("promote", newest, "--force", "--retire-old")["retired"] == [oldest, withdrawn]
+    assert project.run("models")["served"] == [kept_beside, previous, trial, newest]
+    assert not project.redis.keys(f"*{oldest}*")
+
+
+def test_rollback_to_a_served_version_switches_before_it_reads_any_timeline(project):
+    project.log("1.csv", [event("1", 1)])
+    project.load()
+    first, second = project.serve(), project.serve()
+    project.log("2.csv", [event("2", 1)])
+    project.load()
+    for file in project.warehouse.timelines.pin().files:
+        Path(file.uri).write_bytes(b"unreadable")
+    assert project.run("rollback", "--if-served")["live"] == first == project.store.live_version()
+    project.warehouse.rollout.record("promote", second)
+    assert "damaged" in project.fail("rollback")
+    assert project.store.get("puid:1").model_version == first
+
+
+def test_rollback_if_served_leaves_a_retired_version_to_the_full_rollback(project):
+    first, second = project.serve(), project.serve()
+    project.run("retire", first)
+    report = project.run("rollback", "--if-served")
+    assert (report["model_version"], report["live"]) == (first, second)
+
+
+def test_version_is_not_served_until_its_export_is_in_the_warehouse(project):
+    version = project.new_model()
+    with pytest.raises(JobError, match=f"longhist export {version}"):
+        project.warehouse.exports.folder(version)
+    towers = project.warehouse.models.folder(version) / "towers.safetensors"
+    weights = towers.read_bytes()
+    towers.write_bytes(b"damaged")
+    assert "is damaged" in project.fail("promote", version, "--force")
+    assert project.run("models")["served"] == []
+
+    towers.write_bytes(weights)
+    project.run("promote", version, "--force")
+    scorer = Scorer.load(project.warehouse.exports.folder(version))
+    assert project.run("export", version)["folder"] == str(project.warehouse.exports.folder(version))
+    assert scorer.score(None, [], {}, [{"item_id": "x"}]).shape == (1,)
 
 
 def test_unknown_version_exits_2_and_suggests_the_nearest(project):
