@@ -16,6 +16,7 @@ from longhist.featurestore.publication import Outcome, Publication, VersionWrite
 from longhist.featurestore.reader import AsyncVectorStore, VectorStore
 from longhist.featurestore.record import Kind, Record
 from longhist.featurestore.state import Served, State
+from longhist.featurestore.users import canonical_user
 from longhist.featurestore.writer import Memory, StoreWriter, bytes_per_record
 
 __all__ = [
@@ -42,5 +43,6 @@ __all__ = [
     "VersionUnavailableError",
     "VersionWriter",
     "bytes_per_record",
+    "canonical_user",
     "digest",
 ]

@@ -13,8 +13,8 @@ from longhist.featurestore.connection import AsyncConnection, Command, Connectio
 from longhist.featurestore.errors import StoreError
 from longhist.featurestore.keys import Keys
 from longhist.featurestore.scripts import script
+from longhist.featurestore.users import canonical_user
 
-MAX_USER_LENGTH = 4096
 USERS_PER_COMMAND = 500
 MILLISECOND = timedelta(milliseconds=1)
 
@@ -26,9 +26,7 @@ class Backlog:
 
 
 def click(keys: Keys, user: str) -> Command:
-    if not isinstance(user, str) or not 0 < len(user) <= MAX_USER_LENGTH:
-        raise ValueError(f"A user is text such as 'puid:42', of at most {MAX_USER_LENGTH:,} characters.")
-    return script("click", [keys.clicks("pending"), keys.clicks("marks")], user)
+    return script("click", [keys.clicks("pending"), keys.clicks("marks")], canonical_user(user))
 
 
 class ClickQueue:

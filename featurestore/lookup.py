@@ -15,6 +15,7 @@ from longhist.featurestore.errors import VersionUnavailableError
 from longhist.featurestore.keys import Keys, digest
 from longhist.featurestore.record import to_time, unpack, widen
 from longhist.featurestore.state import State, parse_state
+from longhist.featurestore.users import canonical_user
 
 T = TypeVar("T")
 Steps = Generator[list[str], list[bytes | None], T]
@@ -49,7 +50,7 @@ class Lookup:
     def vectors(self, users: Iterable[str], version: str | None) -> Steps[list[UserVector | None]]:
         if isinstance(users, str):
             raise TypeError("get_many takes a list of users. For one, use get.")
-        digests = list(map(digest, users))
+        digests = [digest(canonical_user(user)) for user in users]
         found: list[UserVector | None] = []
         for start in range(0, len(digests), USERS_PER_TRIP):
             version, batch = yield from self._batch(digests[start : start + USERS_PER_TRIP], version)

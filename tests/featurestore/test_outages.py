@@ -31,8 +31,9 @@ def test_unreachable_redis_raises_one_error_that_names_the_host_and_not_the_pass
     host = f"127.0.0.1:{free_port()}"
     url = form.format(f"ranker:s3cret@{host}")
     store, writer = VectorStore.from_url(url), StoreWriter(url, warehouse="ours")
+    awaited = AsyncVectorStore.from_url(url)
     calls = [lambda: store.get("puid:1"), lambda: store.notify_click("puid:1"), writer.now, writer.memory]
-    for call in [*calls, lambda: writer.delete("v1"), lambda: asyncio.run(AsyncVectorStore.from_url(url).get("x"))]:
+    for call in [*calls, lambda: writer.delete("v1"), lambda: asyncio.run(awaited.get("puid:1"))]:
         with pytest.raises(RedisUnavailableError, match=f"{host}.* cannot be reached") as error:
             call()
         assert "s3cret" not in whole_story(error)

@@ -50,6 +50,22 @@ def test_get_many_keeps_order_with_unknown_empty_and_repeated_users(writer, stor
         store.get_many(ANN)
 
 
+@pytest.mark.parametrize("user", ["42", "PUID:42", "user:42", "puid:", "puid:  ", 42])
+def test_id_without_its_kind_raises_instead_of_reading_as_a_new_user(writer, store, user):
+    publish(writer)
+    for call in (store.get, store.notify_click, lambda user: store.get_many([ANN, user])):
+        with pytest.raises(ValueError, match="puid:42"):
+            call(user)
+    assert writer.clicks.take() == {}
+
+
+def test_spaces_around_an_id_are_dropped_as_ingest_drops_them(writer, store):
+    publish(writer)
+    assert np.array_equal(store.get(" puid: 7 ").vector, vector_of("puid:7"))
+    store.notify_click("puid:7 ")
+    assert list(writer.clicks.take()) == ["puid:7"]
+
+
 def test_hit_miss_and_click_each_cost_one_round_trip(writer, store, raw):
     publish(writer)
     store.get(ANN)
