@@ -131,8 +131,11 @@ class AsyncConnection(Endpoint):
         if not self.clustered:
             values: list[bytes | None] = await self.call("MGET", *keys)
             return values
+        return await self.run([("GET", key) for key in keys])
+
+    async def run(self, commands: Sequence[Command]) -> list[Any]:
         try:
-            pipeline = self._queue(self._client, [("GET", key) for key in keys])
+            pipeline = self._queue(self._client, commands)
             return self._answers(await pipeline.execute(raise_on_error=False))
         except self._failures as error:
             raise self._explain(error) from None

@@ -13,6 +13,10 @@ class VersionUnavailableError(StoreError):
     """The model version is not served, or Redis does not hold all of its vectors."""
 
 
+class RecentEventsUnavailableError(StoreError):
+    """Recent events are switched off, or Redis has lost them."""
+
+
 class DamagedRecordError(StoreError):
     """A value in Redis is not as it was written."""
 

@@ -63,6 +63,22 @@ class Keys:
     def pattern(self, version: str) -> str:
         return f"{self.name}:{{??}}:{checked_name(version)}:*"
 
+    # Recent events belong to no model version. No version's name starts with an underscore.
+    def seed(self, user: bytes) -> str:
+        return self.seeding(user[0], user.hex())
+
+    def seeding(self, partition: int, part: str) -> str:
+        return f"{self._prefixes[partition]}_seed:{part}"
+
+    def live(self, user: bytes) -> str:
+        return f"{self._prefixes[user[0]]}_live:{user.hex()}"
+
+    def live_terms(self, partition: int) -> str:
+        return f"{self._prefixes[partition]}_live:terms"
+
+    def recent_pattern(self) -> str:
+        return f"{self.name}:{{??}}:_*"
+
     def partition_of(self, key: bytes) -> int:
         return int(key[len(self.name) + 2 :][:2], 16)
 

@@ -1,12 +1,14 @@
 """The ranker's client, blocking or for asyncio."""
 
-from collections.abc import Iterable
-from typing import Self, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, TypeVar
 
 from longhist.featurestore.clicks import click
 from longhist.featurestore.connection import AsyncConnection, Connection
+from longhist.featurestore.events import Event
 from longhist.featurestore.keys import Keys
 from longhist.featurestore.lookup import Lookup, Steps, UserVector
+from longhist.featurestore.recent import Commands, RecentEvents
 
 T = TypeVar("T")
 TIMEOUT = 0.5
@@ -21,6 +23,7 @@ class VectorStore:
 
     def __init__(self, connection: Connection, keys: Keys) -> None:
         self._connection, self._keys, self._lookup = connection, keys, Lookup(keys)
+        self._recent = RecentEvents(keys)
 
     @classmethod
     def from_url(cls, url: str, name: str = "longhist", *, timeout: float = TIMEOUT) -> Self:
@@ -43,6 +46,19 @@ class VectorStore:
         """Ask for the user's vector to be refreshed, in one round trip."""
         self._connection.call(*click(self._keys, user))
 
+    def record(self, user: str, events: Iterable[Mapping[str, Any]]) -> int:
+        """Add live events and clicks in one round trip, all or none. Returns how many Redis did not hold as given."""
+        return self._run(self._recent.record(user, events))
+
+    def recent(self, user: str) -> list[Event]:
+        """What `Scorer.score` takes as `recent_events`: the newest in the timelines, and then the live ones."""
+        return self._run(self._recent.read(user))
+
+    def get_with_recent(self, user: str, model_version: str | None = None) -> tuple[UserVector | None, list[Event]]:
+        """`get` and `recent`, in one round trip."""
+        (found,), events = self._run(self._recent.read_beside(user, self._lookup.vectors([user], model_version)))
+        return found, events
+
     def close(self) -> None:
         self._connection.close()
 
@@ -51,6 +67,15 @@ class VectorStore:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _run(self, steps: Commands[T]) -> T:
+        try:
+            commands = next(steps)
+            while True:
+                commands = steps.send(self._connection.run(commands))
+        except StopIteration as done:
+            answer: T = done.value
+            return answer
 
     def _drive(self, steps: Steps[T]) -> T:
         try:
@@ -67,6 +92,7 @@ class AsyncVectorStore:
 
     def __init__(self, connection: AsyncConnection, keys: Keys) -> None:
         self._connection, self._keys, self._lookup = connection, keys, Lookup(keys)
+        self._recent = RecentEvents(keys)
 
     @classmethod
     def from_url(cls, url: str, name: str = "longhist", *, timeout: float = TIMEOUT) -> Self:
@@ -84,6 +110,18 @@ class AsyncVectorStore:
     async def notify_click(self, user: str) -> None:
         await self._connection.call(*click(self._keys, user))
 
+    async def record(self, user: str, events: Iterable[Mapping[str, Any]]) -> int:
+        return await self._run(self._recent.record(user, events))
+
+    async def recent(self, user: str) -> list[Event]:
+        return await self._run(self._recent.read(user))
+
+    async def get_with_recent(
+        self, user: str, model_version: str | None = None
+    ) -> tuple[UserVector | None, list[Event]]:
+        (found,), events = await self._run(self._recent.read_beside(user, self._lookup.vectors([user], model_version)))
+        return found, events
+
     async def close(self) -> None:
         await self._connection.close()
 
@@ -92,6 +130,15 @@ class AsyncVectorStore:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _run(self, steps: Commands[T]) -> T:
+        try:
+            commands = next(steps)
+            while True:
+                commands = steps.send(await self._connection.run(commands))
+        except StopIteration as done:
+            answer: T = done.value
+            return answer
 
     async def _drive(self, steps: Steps[T]) -> T:
         try:

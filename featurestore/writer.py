@@ -18,6 +18,7 @@ from longhist.featurestore.keys import PARTITIONS, Digests, Keys, checked_name, 
 from longhist.featurestore.publication import Outcome, Publication, VersionWriter
 from longhist.featurestore.record import HALF, HEADER, Record, to_time
 from longhist.featurestore.scripts import script
+from longhist.featurestore.seeding import RecentWriter
 from longhist.featurestore.state import Served, State, parse_state
 
 KEYS_PER_TRIP = 4096
@@ -58,6 +59,7 @@ class StoreWriter:
         self._claim = Claim(self._connection, self._keys, warehouse, expiry)
         self._state_keys = [self._keys.state(partition) for partition in PARTITIONS]
         self.clicks = ClickQueue(self._connection, self._keys)
+        self.recent = RecentWriter(self._claim)
 
     def now(self) -> datetime:
         """Redis's clock, which is the one that the lag is measured by."""
@@ -97,7 +99,8 @@ class StoreWriter:
         return None not in covered and all(state and version in state.complete for state in self._states())
 
     def erase(self, digests: Digests, erased_at: ArrayLike) -> None:
-        """Hide users' history up to a time, in microseconds, in every version that Redis serves."""
+        """Hide users' history up to a time, in microseconds, in every served version and in recent events."""
+        self.recent.erase(digests, erased_at)
         state = self.state()
         for version, terms in state.served.items() if state else ():
             with contextlib.suppress(VersionUnavailableError):  # retired just now, and so no longer readable

@@ -24,6 +24,7 @@ class RedisConfig(Section):
     )
     expiry: Annotated[Duration, Field(gt=timedelta(0))] = timedelta(days=28)
     active_within: Duration | None = None
+    recent_events: bool = False
 
 
 class SparkConfig(Section):

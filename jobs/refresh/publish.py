@@ -16,6 +16,7 @@ from longhist.jobs.config import Config
 from longhist.jobs.prefetch import one_ahead
 from longhist.jobs.redis_connection import announce, connect
 from longhist.jobs.refresh.cutoffs import served_versions
+from longhist.jobs.refresh.seed import seed_recent_events
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.parquet import scan
 from longhist.jobs.warehouse.vectors import (
@@ -55,6 +56,7 @@ def publish(
                 if version in warehouse.rollout.state().served:
                     raise
                 log.info("%s was retired meanwhile", version)
+        seed_recent_events(config, warehouse, writer, only_if_missing=ranges is not None)
     refusals = {outcome: count for outcome, count in outcomes.items() if outcome.refused and count}
     failures = [f"{count:,} vectors were refused: {outcome.reason}." for outcome, count in refusals.items()]
     return PublishReport(outcomes[Outcome.WRITTEN], outcomes[Outcome.STALE], sum(refusals.values()), failures)

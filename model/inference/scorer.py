@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Protocol, Self
 
@@ -14,8 +13,9 @@ from longhist.model import weights
 from longhist.model.fast.precision import find_device
 from longhist.model.inference.catalog import CATALOG_COLUMNS, Catalog
 from longhist.model.inference.encoding import Runner
-from longhist.model.inputs.history import Timelines, to_micros
-from longhist.model.inputs.requests import Event, event_table, read_column, with_clicks
+from longhist.model.inputs.history import Timelines
+from longhist.model.inputs.recent import request_timelines
+from longhist.model.inputs.requests import Event, event_table
 from longhist.model.inputs.tokenizer import Floats, tokenize
 from longhist.model.inputs.views import Views
 from longhist.model.manifest import Precision
@@ -117,22 +117,8 @@ class Scorer:
 
     def _timelines(self, requests: Sequence[Request]) -> Timelines:
         """Each request's earlier events, and then its context as one more."""
-        now, rows = to_micros(datetime.now(UTC)), list[tuple[Event, str, str, int, int | None]]()
-        for number, (_, recent, context, _) in enumerate(requests):
-            began = read_column([context], "timestamp")[0] or now
-            events, times, clicks = with_clicks(list(recent))
-            surfaces = read_column(events, "surface")
-            if None in surfaces:
-                raise ValueError("Every recent event needs a surface.")
-            rows += [
-                (event, str(number), surface, time, click and max(click, time))
-                for event, surface, time, click in zip(events, surfaces, times, clicks, strict=True)
-                if time < began and surface in self._manifest.surfaces
-            ]
-            rows.append((context, str(number), self._ads_surface(context.get("surface")), began, None))
-        given, *columns = zip(*rows, strict=True)
-        table = event_table(given, **dict(zip(("user", "surface", "timestamp", "clicked_at"), columns, strict=True)))
-        return Timelines.from_events(self._catalog.fill(table))
+        asked = [(recent, context, self._ads_surface(context.get("surface"))) for _, recent, context, _ in requests]
+        return request_timelines(asked, self._manifest.surfaces, self._catalog.fill)
 
     def _ads_surface(self, surface: str | None) -> str:
         surface = surface or self._manifest.target_surface

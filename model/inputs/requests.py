@@ -37,26 +37,6 @@ def read_column(events: Sequence[Event], name: str) -> list[Any]:
         raise ValueError(f"{name} cannot be read: {error}") from None
 
 
-def with_clicks(buffer: Sequence[Event]) -> tuple[list[Event], list[int], list[int | None]]:
-    """The buffer's events, their times and the times of their clicks. A row with an `impression_id` is only a click."""
-    times, named = read_column(buffer, "timestamp"), read_column(buffer, "impression_id")
-    if None in times:
-        raise ValueError("Every recent event needs a timestamp.")
-    # A click in the buffer has happened, whether or not it says when.
-    stated = zip(times, read_column(buffer, "clicked"), read_column(buffer, "clicked_at"), strict=True)
-    clicks = [clicked_at or (time if clicked else None) for time, clicked, clicked_at in stated]
-    if not any(named):
-        return list(buffer), times, clicks
-
-    ids, surfaces = read_column(buffer, "event_id"), read_column(buffer, "surface")
-    rows = [row for row, impression in enumerate(named) if not impression]
-    for click in filter(named.__getitem__, range(len(buffer))):
-        for row in rows:
-            if ids[row] == named[click] and surfaces[click] in (None, surfaces[row]):
-                clicks[row] = min(times[click], clicks[row] or times[click])
-    return [buffer[row] for row in rows], [times[row] for row in rows], [clicks[row] for row in rows]
-
-
 def _is_missing(value: Any) -> bool:
     """NaN, NaT and NA, which is what pandas has for a gap."""
     unequal = value != value

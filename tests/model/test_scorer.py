@@ -198,3 +198,18 @@ def test_threads_share_a_scorer_that_is_wide_enough_for_the_fast_kernels(tmp_pat
     assert np.array(together) == pytest.approx(np.array(alone * 4), abs=1e-6)
     plain = Scorer.load(tmp_path, plain=True)
     assert np.array(alone) == pytest.approx(np.array(plain.score_many(requests[:12])), abs=2e-3)
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(0, len(RECENT) - 1), max_size=30), st.randoms(use_true_random=False))
+def test_any_repeats_of_recent_events_count_once(scorer, repeated, random):
+    recent = [event | {"event_id": str(number) if number % 2 else None} for number, event in enumerate(RECENT)]
+    copies = [recent[number] | {"clicked_at": None} for number in repeated]
+    copies += [copy | {"timestamp": CONTEXT["timestamp"] - timedelta(1)} for copy in copies if copy["event_id"]]
+    assert after(scorer, *random.sample(recent + copies, len(recent + copies))) == after(scorer, *recent)
+
+
+def test_events_of_one_instant_that_differ_in_any_column_are_not_repeats(scorer):
+    unnamed = AD | {"event_id": None}
+    assert after(scorer, unnamed, unnamed | {"page": "other"}) != after(scorer, unnamed)
+    assert after(scorer, unnamed, unnamed | {"clicked": True}) == after(scorer, unnamed | {"clicked": True})

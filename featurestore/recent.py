@@ -1,0 +1,80 @@
+"""The ranker's side of recent events, with no I/O: each step yields Redis commands and is sent their replies."""
+
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any, TypeVar
+
+from longhist.featurestore.connection import Command
+from longhist.featurestore.errors import RecentEventsUnavailableError
+from longhist.featurestore.events import Event, checked, pack_live, unpack_live, unpack_seed
+from longhist.featurestore.keys import Keys, digest
+from longhist.featurestore.lookup import Steps
+from longhist.featurestore.scripts import script
+
+T = TypeVar("T")
+Commands = Generator[list[Command], list[Any], T]
+
+ERASED = b"erased"
+"""The member of a user's live events whose score is the time at which they were forgotten."""
+
+
+class RecentEvents:
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+
+    def record(self, user: str, events: Iterable[Mapping[str, Any]]) -> Commands[int]:
+        if isinstance(events, Mapping):
+            raise TypeError("record takes a list of events.")
+        arguments: list[str | bytes | int] = []
+        for number, given in enumerate(events):
+            try:
+                event = checked(given)
+                arguments += [event["timestamp"], str(event.get("surface", "")), pack_live(event)]
+            except ValueError as error:
+                raise ValueError(f"events[{number}]: {error}.") from None
+        name = digest(user)
+        keys = [self._keys.live_terms(name[0]), self._keys.live(name)]
+        match (yield [script("record", keys, *arguments)])[0]:
+            case [b"surface", number]:
+                raise ValueError(f"events[{number}]: surface is not under [surfaces] in longhist.toml.")
+            case [b"future", number]:
+                raise ValueError(f"events[{number}]: timestamp is over a day in the future, by Redis's clock.")
+            case int(added):
+                return added
+        raise self._unavailable()
+
+    def read(self, user: str) -> Commands[list[Event]]:
+        name = digest(user)
+        return self._events(name, *(yield self._reads(name)))
+
+    def read_beside(self, user: str, lookup: Steps[T]) -> Commands[tuple[T, list[Event]]]:
+        """The events travel in the first round trip of `lookup`."""
+        name = digest(user)
+        *values, live, seed, covered = yield _gets(next(lookup)) + self._reads(name)
+        try:
+            while True:
+                values = yield _gets(lookup.send(values))
+        except StopIteration as done:
+            return done.value, self._events(name, live, seed, covered)
+
+    def _reads(self, user: bytes) -> list[Command]:
+        # `publish` writes a seed, and then removes the live events that it holds. Read in this order, none is missed.
+        live = ("ZRANGE", self._keys.live(user), 0, -1)
+        return [live, *_gets([self._keys.seed(user), self._keys.seeding(user[0], "covered")])]
+
+    def _events(self, user: bytes, live: list[bytes], seed: bytes | None, covered: bytes | None) -> list[Event]:
+        if covered is None:
+            raise self._unavailable()
+        timelines_version, events = unpack_seed(seed, self._keys.seed(user)) if seed else (0, [])
+        if timelines_version < int(covered):  # a later seeding of everyone found no events for this user
+            events = []
+        return events + unpack_live([member for member in live if member != ERASED], self._keys.live(user))
+
+    def _unavailable(self) -> RecentEventsUnavailableError:
+        return RecentEventsUnavailableError(
+            f'Redis holds no recent events under the name "{self._keys.name}": they are switched off, or were lost. '
+            "With `recent_events = true` under [redis], `longhist publish` seeds them."
+        )
+
+
+def _gets(keys: Iterable[str]) -> list[Command]:
+    return [("GET", key) for key in keys]
