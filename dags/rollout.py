@@ -1,8 +1,30 @@
 from airflow.sdk import DAG, Context, Param
 
-from longhist.dags.tasks.forms import flags, model_version
-from longhist.dags.tasks.graph import command, longhist_dag, switch_version
+from longhist.dags.tasks.declare import command, longhist_dag
+from longhist.dags.tasks.forms import flags, model_version, texts
+from longhist.dags.tasks.graph import switch_version
 from longhist.jobs.config import Config
+
+PROMOTE_DOCS = """\
+Encode and publish everyone for a model version, then make it live.
+
+The retrain DAG's last task names the version. The live one changes in a single step at the very end, so a red or
+stopped run leaves the ranker as it was. Trigger it again to go on where it stopped.
+
+If `check` is red, the version is worse than the live one, or Redis has no room for it, and nothing was encoded.
+The old version stays served, for a rollback, until you run the retire DAG.
+"""
+ROLLBACK_DOCS = """\
+Make the previous model version live again, and refresh it.
+
+It has no form. A second run stays on that version: to go further back, give that version to the promote DAG.
+"""
+RETIRE_DOCS = """\
+Stop serving a model version.
+
+This frees its memory in Redis, and refreshes no longer encode for it. **A ranker that still asks for it gets errors.**
+The live version cannot be retired. The promote DAG brings a retired version back.
+"""
 
 
 def promote(config: Config) -> DAG:
@@ -11,24 +33,22 @@ def promote(config: Config) -> DAG:
         "beside": Param(False, type="boolean", title="Beside", description="Serve it, but keep the live version."),
         "force": Param(False, type="boolean", title="Force", description="Even if untrained, or worse than the live."),
     }
-    about = "Encode and publish everyone for a model version, then make it live."
-    with longhist_dag(config, "promote", about, params=form) as dag:
+    with longhist_dag(config, "promote", PROMOTE_DOCS, params=form) as dag:
         switch_version(config, "promote", lambda context: [*_chosen(context), *flags(context, "beside", "force")])
     return dag
 
 
 def rollback(config: Config) -> DAG:
-    with longhist_dag(config, "rollback", "Refresh the previous model version, and make it live again.") as dag:
+    with longhist_dag(config, "rollback", ROLLBACK_DOCS) as dag:
         switch_version(config, "rollback", lambda context: [])
     return dag
 
 
 def retire(config: Config) -> DAG:
-    form = {"model_version": model_version()}
-    with longhist_dag(config, "retire", "Stop serving a model version.", params=form) as dag:
+    with longhist_dag(config, "retire", RETIRE_DOCS, params={"model_version": model_version()}) as dag:
         command(config, "retire", _chosen)
     return dag
 
 
 def _chosen(context: Context) -> list[str]:
-    return [context["params"]["model_version"]]
+    return texts(context, "model_version")

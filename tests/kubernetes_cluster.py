@@ -11,12 +11,13 @@ import threading
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import httpx
 import pytest
 from processes import eventually
 
-from longhist.jobs.local.child_process import tethered
+from longhist.jobs.local.child_process import child_process
 from longhist.jobs.local.servers import HOST, free_port, is_listening, serve, wait_until
 
 PODS = "/api/v1/namespaces/longhist/pods"
@@ -48,6 +49,10 @@ class Cluster:
         }
         (self.folder / f"{user}.json").write_text(json.dumps(config))
         return self.folder / f"{user}.json"
+
+    def airflow_connection(self):
+        """With only the permissions of docker/kubernetes/access.yaml."""
+        return json.dumps({"conn_type": "kubernetes", "extra": {"kube_config_path": str(self.kubeconfig("airflow"))}})
 
     def kubectl(self, *arguments):
         options = [f"--kubeconfig={self.kubeconfig('admin')}", f"--cache-dir={self.folder}/cache"]
@@ -110,6 +115,7 @@ class Node(ThreadingHTTPServer):
         for thread in self.threads:
             thread.join()
         self.server_close()
+        self.admin.delete("/api/v1/nodes/node").raise_for_status()
 
     def watch(self):
         while not self.stopping.wait(0.5):
@@ -128,10 +134,11 @@ class Node(ThreadingHTTPServer):
         environment = self.environment(pod, container)
         arguments = [expand(argument, environment) for argument in container["command"] + container["args"]]
         output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-        with tethered(arguments, env=environment, cwd=self.home, **output) as process:
+        with child_process(arguments, env=environment, cwd=self.home, **output) as process:
             if self.preempt(pod):
                 process.kill()
-            self.logs[name] += [f"{now()} {line}" for line in process.stdout]
+            for line in process.stdout:
+                self.logs[name].append((now(), line))
             code = process.wait() if process.wait() >= 0 else 128 - process.returncode
         ended = {"terminated": {"exitCode": code, "finishedAt": now()}}
         self.report(name, container, "Failed" if code else "Succeeded", ended)
@@ -144,9 +151,8 @@ class Node(ThreadingHTTPServer):
             secret = self.admin.get(f"/api/v1/namespaces/longhist/secrets/{source['secretRef']['name']}").json()
             environment |= {key: base64.b64decode(value).decode() for key, value in secret["data"].items()}
         environment |= {variable["name"]: expand(variable["value"], environment) for variable in container["env"]}
-        [mount] = [mount["mountPath"] for mount in container["volumeMounts"] if mount["name"] == "config"]
-        assert mount == environment["LONGHIST_CONFIG"]
-        assert Path(mount).read_text() == pod["metadata"]["annotations"]["longhist/config"]
+        config = environment["LONGHIST_CONFIG"]
+        assert mounted_files(pod)[config] == Path(config).read_text()
         return environment
 
     def report(self, name, container, phase, state):
@@ -158,14 +164,24 @@ class Node(ThreadingHTTPServer):
 
 class LogHandler(BaseHTTPRequestHandler):
     def do_GET(self):
-        name = self.path.split("/")[3]
+        name, query = self.path.split("/")[3], parse_qs(urlsplit(self.path).query)
         self.send_response(200)
         self.end_headers()
-        self.server.ended[name].wait()
-        self.wfile.write("".join(self.server.logs[name]).encode())
+        if "follow" in query:
+            self.server.ended[name].wait()
+        for time, line in list(self.server.logs[name]):
+            self.wfile.write((f"{time} {line}" if "timestamps" in query else line).encode())
 
     def log_message(self, *_):
         pass
+
+
+def mounted_files(pod):
+    """The content, by path, of the files that a kubelet would make of the pod's annotations."""
+    [volume] = [volume for volume in pod["spec"]["volumes"] if "downwardAPI" in volume]
+    annotations = {item["path"]: item["fieldRef"]["fieldPath"].split("'")[1] for item in volume["downwardAPI"]["items"]}
+    mounts = [mount for mount in pod["spec"]["containers"][0]["volumeMounts"] if mount["name"] == volume["name"]]
+    return {mount["mountPath"]: pod["metadata"]["annotations"][annotations[mount["subPath"]]] for mount in mounts}
 
 
 def now():

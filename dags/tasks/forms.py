@@ -7,13 +7,21 @@ from longhist.jobs.config.section import nearest
 
 
 def model_version() -> Param:
-    about = "As `longhist models` lists it."
-    return Param(type="string", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", title="Model version", description_md=about)
+    about = "As the last task of the retrain DAG lists it, or `longhist models`."
+    return Param(
+        type="string", pattern=r"^\s*[A-Za-z0-9][A-Za-z0-9_.-]*\s*$", title="Model version", description_md=about
+    )
 
 
-def text_list(title: str, description: str, pattern: str = ".") -> Param:
-    lines = {"type": "string", "pattern": pattern}
-    return Param([], type=["array", "null"], items=lines, title=title, description=description)
+def text_list(title: str, description: str) -> Param:
+    """The command checks each line. Airflow would show a pattern as its error."""
+    return Param([], type=["array", "null"], items={"type": "string"}, title=title, description=description)
+
+
+def texts(context: Context, field: str) -> list[str]:
+    """The text of a field, or each of its lines, with no blank ones and no space around them."""
+    value = context["params"][field]
+    return [text for line in (value if isinstance(value, list) else [value or ""]) if (text := line.strip())]
 
 
 def flags(context: Context, *fields: str) -> list[str]:
@@ -24,7 +32,7 @@ def flags(context: Context, *fields: str) -> list[str]:
         if value is True:
             arguments.append(flag)
         elif value:
-            arguments += [f"{flag}={item}" for item in (value if isinstance(value, list) else [value])]
+            arguments += [f"{flag}={text}" for text in texts(context, field)]
     return arguments
 
 

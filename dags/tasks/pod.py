@@ -1,124 +1,102 @@
-"""A command as a Kubernetes pod."""
+"""A command as a Kubernetes pod. The triggerer waits for it, so it holds no worker while it runs."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
-from airflow.providers.cncf.kubernetes.utils.container import get_container_status
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowException
 
-from longhist.dags.tasks.placement import gpu_count
-from longhist.dags.tasks.process import LOG_ENVIRONMENT
-from longhist.jobs.config import Config
-from longhist.jobs.config.airflow import GpuPool, KubernetesConfig, NodePool
+from longhist.dags.tasks.command import Command
+from longhist.dags.tasks.output import Output
+from longhist.dags.tasks.pod_spec import CONTAINER, pod_spec
+from longhist.jobs.config import Config, load_config
+
+LOG_INTERVAL_SECONDS = 60
 
 
-def run_pod(
-    config: Config, nodes: NodePool, arguments: Sequence[str], context: Context, on_line: Callable[[str], str]
-) -> int:
-    operator = pod_operator(config, nodes, arguments, log_formatter=lambda _container, line: on_line(line))
-    try:
-        operator.execute_sync(context)
-    except AirflowException:
-        status = operator.remote_pod and get_container_status(operator.remote_pod, operator.base_container_name)
-        if not (status and status.state and status.state.terminated and status.state.terminated.exit_code):
-            raise
-        return int(status.state.terminated.exit_code)
-    return 0
+class PodCommand(Command, KubernetesPodOperator):
+    """The report is read from the pod's log just before the pod is deleted, whichever try started the pod."""
+
+    _logged_until: datetime | None = None
+    _ended: tuple[Output, int] | None = None
+    _executing = False
+
+    @staticmethod
+    def arguments_for(config: Config, command: str) -> dict[str, Any]:
+        """KubernetesPodOperator's own arguments. The pod's spec is made when the task runs."""
+        cluster = config.airflow.kubernetes
+        assert cluster is not None
+        # A click refresh is short, and would lose seconds on its way through the triggerer and back.
+        deferrable = command != "refresh"
+        return {
+            "name": re.sub(r"[^a-z0-9]+", "-", f"{config.name}-{command}".lower()),
+            "kubernetes_conn_id": cluster.connection,
+            "namespace": cluster.namespace,
+            "labels": {**cluster.labels, "app.kubernetes.io/name": "longhist"},
+            "deferrable": deferrable,
+            "get_logs": deferrable,
+            "logging_interval": LOG_INTERVAL_SECONDS,
+            "startup_timeout_seconds": int(cluster.startup_timeout.total_seconds()),
+            "startup_check_interval_seconds": 1,
+            "log_events_on_failure": True,
+            "log_pod_spec_on_failure": False,  # the arguments of `forget` are users' ids
+            "do_xcom_push": False,  # to KubernetesPodOperator, True asks for a sidecar container
+        }
+
+    def execute(self, context: Context) -> Any:
+        self.pod_template_dict = pod_spec(load_config(self.config_path), self.command_line(context))
+        return self._conclude_after(lambda: KubernetesPodOperator.execute(self, context), context)
+
+    def trigger_reentry(self, context: Context, event: dict[str, Any]) -> Any:
+        self._logged_until, self.get_logs = event.get("last_log_time"), False
+        resume = super().trigger_reentry
+        return self._conclude_after(lambda: resume(context, event), context)
+
+    def get_or_create_pod(self, pod_request_obj: Any, context: Context) -> Any:
+        """Take over the pod of an earlier try that has succeeded. Older providers would run the command again."""
+        earlier = self.find_pod(pod_request_obj.metadata.namespace, context)
+        if earlier and earlier.status.phase == "Succeeded":
+            return earlier
+        return super().get_or_create_pod(pod_request_obj, context)
+
+    def cleanup(self, pod: Any, remote_pod: Any, *args: Any, **kwargs: Any) -> None:
+        # If the log cannot be read, this raises and the pod stays, for the next try to read.
+        if (exit_code := _exit_code(remote_pod)) is not None:
+            self._ended = self._read_log(remote_pod), exit_code
+        super().cleanup(pod, remote_pod, *args, **kwargs)
+
+    def _conclude_after(self, step: Callable[[], object], context: Context) -> Any:
+        if self._executing:  # `execute` found the pod finished, and called `trigger_reentry` itself
+            return step()
+        self._executing = True
+        try:
+            step()
+        except AirflowException:
+            if self._ended is None:
+                raise
+        if self._ended is None:
+            raise AirflowException(f"The pod of longhist {self.command} was deleted before its report could be read.")
+        self.do_xcom_push = True  # to Airflow, this asks for the return value to be pushed
+        return self.conclude(context, *self._ended)
+
+    def _read_log(self, pod: Any) -> Output:
+        output = Output(self.log.log)
+        lines = self.client.read_namespaced_pod_log(
+            pod.metadata.name, pod.metadata.namespace, container=CONTAINER, timestamps=True, _preload_content=False
+        )
+        # The triggerer has logged the lines of the whole seconds before `_logged_until`.
+        shown = self._logged_until and self._logged_until.replace(microsecond=0)
+        for stamped in lines:
+            time, _, line = stamped.decode(errors="replace").partition(" ")
+            output.read(line, already_logged=bool(shown and datetime.fromisoformat(time) < shown))
+        return output
 
 
-def pod_operator(config: Config, nodes: NodePool, arguments: Sequence[str], **options: Any) -> KubernetesPodOperator:
-    cluster = config.airflow.kubernetes
-    assert cluster is not None
-    return KubernetesPodOperator(
-        task_id=arguments[0],
-        name=re.sub(r"[^a-z0-9]+", "-", f"{config.name}-{arguments[0]}".lower()),
-        kubernetes_conn_id=cluster.connection,
-        namespace=cluster.namespace,
-        labels={**cluster.labels, "app.kubernetes.io/name": "longhist"},
-        pod_template_dict=_pod(config, cluster, nodes, arguments),
-        startup_timeout_seconds=int(cluster.startup_timeout.total_seconds()),
-        startup_check_interval_seconds=1,
-        log_events_on_failure=True,
-        # The arguments of `forget` are users' ids.
-        log_pod_spec_on_failure=False,
-        **options,
-    )
-
-
-def _pod(config: Config, cluster: KubernetesConfig, nodes: NodePool, arguments: Sequence[str]) -> dict[str, Any]:
-    # The config travels with the pod and appears at the path it has here, so that the two can never disagree.
-    config_path = str(config.file.parent.resolve() / config.file.name)
-    config_item = {"path": "longhist.toml", "fieldRef": {"fieldPath": "metadata.annotations['longhist/config']"}}
-    volumes: list[dict[str, Any]] = [
-        {"name": "config", "downwardAPI": {"items": [config_item]}},
-        {"name": "shared-memory", "emptyDir": {"medium": "Memory", "sizeLimit": nodes.shared_memory}},
-    ]
-    mounts: list[dict[str, Any]] = [
-        {"name": "config", "mountPath": config_path, "subPath": "longhist.toml", "readOnly": True},
-        {"name": "shared-memory", "mountPath": "/dev/shm"},
-    ]
-    if cluster.volume:
-        volumes.append({"name": "data", "persistentVolumeClaim": {"claimName": cluster.volume.claim}})
-        mounts.insert(0, {"name": "data", "mountPath": cluster.volume.path})
-    environment = {**LOG_ENVIRONMENT, **cluster.env, "LONGHIST_CONFIG": config_path}
-
-    container = {
-        "name": KubernetesPodOperator.BASE_CONTAINER_NAME,
-        "image": nodes.image,
-        **_work(nodes, arguments),
-        "env": [{"name": name, "value": _literal(value)} for name, value in environment.items()],
-        "envFrom": [{"secretRef": {"name": secret}} for secret in cluster.secrets],
-        "volumeMounts": mounts,
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-    }
-    annotations = {
-        **cluster.annotations,
-        "longhist/config": config.file.read_text(encoding="utf-8-sig"),
-        "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
-    }
-    spec = {
-        "containers": [container],
-        "volumes": volumes,
-        "serviceAccountName": cluster.service_account,
-        "enableServiceLinks": False,
-        "imagePullSecrets": [{"name": secret} for secret in cluster.image_pull_secrets],
-        "nodeSelector": nodes.node_selector,
-        "tolerations": [toleration.model_dump(exclude_none=True) for toleration in nodes.tolerations],
-        # A pod whose worker has died still ends, and frees its GPU.
-        "activeDeadlineSeconds": int((cluster.startup_timeout + config.airflow.timeout(arguments[0])).total_seconds()),
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": cluster.user_id,
-            "fsGroup": cluster.user_id,
-            "fsGroupChangePolicy": "OnRootMismatch",
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
-    }
-    return {"metadata": {"annotations": annotations}, "spec": spec}
-
-
-def _work(nodes: NodePool, arguments: Sequence[str]) -> dict[str, Any]:
-    """What the container runs, and on how much."""
-    name, *rest = arguments
-    program, limits = ["longhist"], {"memory": nodes.memory}
-    if isinstance(nodes, GpuPool):
-        # Named outright, so that a pod that was promised a GPU and finds none fails, and never crawls on the CPU.
-        rest.insert(0, f"--device={nodes.device}")
-        gpus = gpu_count(nodes, name)
-        if nodes.device == "cuda":
-            limits["nvidia.com/gpu"] = str(gpus)
-        if gpus > 1:
-            program = ["torchrun", "--standalone", f"--nproc-per-node={gpus}", "--module", "longhist.jobs.cli"]
-    return {
-        "command": program,
-        "args": [name, *map(_literal, rest)],
-        "resources": {"requests": {"cpu": nodes.cpu, "memory": nodes.memory}, "limits": limits},
-    }
-
-
-def _literal(text: str) -> str:
-    """Kubernetes would replace `$(NAME)` with that variable, which may be a secret."""
-    return text.replace("$", "$$")
+def _exit_code(pod: Any) -> int | None:
+    for status in (pod and pod.status and pod.status.container_statuses) or ():
+        if status.name == CONTAINER and status.state.terminated:
+            return int(status.state.terminated.exit_code)
+    return None

@@ -3,27 +3,48 @@
 import os
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
+from airflow.sdk import Context
+from airflow.sdk.exceptions import AirflowException
+
+from longhist.dags.tasks.command import Command
 from longhist.dags.tasks.connections import connection_environment
-from longhist.jobs.config import Config
-from longhist.jobs.local.child_process import LONGHIST, tethered
-
-LOG_ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "TQDM_MININTERVAL": "30"}
-"""A log gets lines as they come, and a progress bar only now and then."""
+from longhist.dags.tasks.output import TASK_ENVIRONMENT, Output
+from longhist.jobs.config import Config, load_config
+from longhist.jobs.local.child_process import LONGHIST, child_process
 
 
-def run_process(config: Config, arguments: Sequence[str], on_line: Callable[[str], object]) -> int:
+class ProcessCommand(Command):
+    _running = False
+
+    def execute(self, context: Context) -> Any:
+        arguments, output = self.command_line(context), Output(self.log.log)
+        self._running = True
+        try:
+            exit_code = _run(load_config(self.config_path), arguments, output)
+        finally:
+            self._running = False
+        return self.conclude(context, output, exit_code)
+
+    def on_kill(self) -> None:
+        """Unwind `execute`, which stops the process on its way out."""
+        if self._running:
+            raise AirflowException(f"longhist {self.command} was stopped.")
+
+
+def _run(config: Config, arguments: Sequence[str], output: Output) -> int:
     environment = {
-        **LOG_ENVIRONMENT,
+        **TASK_ENVIRONMENT,
         **os.environ,
         **connection_environment(config.airflow),
         "LONGHIST_CONFIG": str(config.file),
     }
-    # The report waits in a file, where no line of Spark's can land in the middle of it.
+    # The JSON goes to a file, where no line of Spark's can land in the middle of it.
     with (
         tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as stdout,
-        tethered(
+        child_process(
             [*(config.airflow.command or LONGHIST), *arguments],
             env=environment,
             cwd=config.file.parent,
@@ -33,13 +54,10 @@ def run_process(config: Config, arguments: Sequence[str], on_line: Callable[[str
             errors="replace",
         ) as process,
     ):
-        _relay(process.stderr or (), on_line)
+        for line in process.stderr or ():
+            output.read(line)
         exit_code = process.wait()
         stdout.seek(0)
-        _relay(stdout, on_line)
+        for line in stdout:
+            output.read(line)
     return exit_code
-
-
-def _relay(lines: Iterable[str], on_line: Callable[[str], object]) -> None:
-    for line in filter(None, map(str.rstrip, lines)):
-        on_line(line)

@@ -17,8 +17,8 @@ OUTAGE_SECONDS = 10
 class PendingClicks(BaseEventTrigger):
     """Fires when users are pending and no refresh holds the lease.
 
-    An event is only a wake-up call. The users stay in Redis until a refresh has handled them, and the lease of a run
-    that never starts, fails or dies lapses, so this fires again.
+    An event only starts a run. The users stay in Redis until a refresh has handled them. If the run never starts,
+    fails or dies, its lease expires and this fires again.
     """
 
     def __init__(self, name: str, connection: str | None, config_file: str | None) -> None:

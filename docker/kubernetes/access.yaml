@@ -1,4 +1,4 @@
-# Where the pods run, whom they run as, and what Airflow's workers may do there.
+# Where the pods run, whom they run as, and what Airflow's workers and triggerer may do there.
 apiVersion: v1
 kind: Namespace
 metadata:
@@ -40,7 +40,11 @@ roleRef:
   kind: Role
   name: launch-pods
 subjects:
-  # The account that your Airflow's tasks run as. This is its name in Airflow's Helm chart.
+  # The accounts of the workers, which start pods, and of the triggerer, which waits for them.
+  # These are their names in Airflow's Helm chart.
   - kind: ServiceAccount
     name: airflow-worker
+    namespace: airflow
+  - kind: ServiceAccount
+    name: airflow-triggerer
     namespace: airflow

@@ -8,8 +8,10 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveInt, field_v
 
 from longhist.jobs.config.section import Duration, Section, nearest
 
+IMAGE_USER_ID = 50_000  # the user of both images, and of Airflow's own
+
 TIMEOUTS = {
-    **dict.fromkeys(["publish", "retire", "status"], timedelta(hours=2)),
+    **dict.fromkeys(["models", "publish", "retire", "status"], timedelta(hours=2)),
     **dict.fromkeys(["audit", "forget", "ingest", "merge", "plan", "refresh"], timedelta(hours=6)),
     **dict.fromkeys(["backfill", "encode", "evaluate", "promote", "rollback", "upkeep"], timedelta(hours=24)),
     "train": timedelta(days=7),
@@ -66,8 +68,7 @@ class KubernetesConfig(Section):
     connection: Name = "kubernetes_default"
     namespace: Name = "longhist"
     service_account: Name = "longhist"
-    # The user of both images, and of Airflow's own.
-    user_id: PositiveInt = 50_000
+    user_id: PositiveInt = IMAGE_USER_ID
     volume: Volume | None = None
     secrets: tuple[Name, ...] = ()
     env: dict[str, str] = Field(default_factory=dict)
@@ -89,6 +90,7 @@ class AirflowConfig(Section):
     daily_asset: Name | None = None
     weekly_schedule: Name | Literal[False] = "0 6 * * 0"
     retrain_schedule: Name | Literal[False] = "0 9 1 * *"
+    status_schedule: Name | Literal[False] = "30 * * * *"
     auto_promote: bool = False
     retries: NonNegativeInt = 3
     retry_delay: Duration = timedelta(minutes=1)

@@ -52,11 +52,11 @@ class LocalAirflow:
         self.servers: dict[str, Server] = {}
         self.api = Api(self.url, home / "logs", self.check)
         self._stops: dict[str, contextlib.ExitStack] = {}
-        own: dict[str, dict[str, object]] = {
+        instance: dict[str, dict[str, object]] = {
             "core": {"simple_auth_manager_passwords_file": home / "passwords.json"},
             "api": {"port": port, "base_url": self.url},
         }
-        # Settings meant for another Airflow must not point this one at its database. Connections are welcome.
+        # Settings meant for another Airflow must not point this one at its database. AIRFLOW_CONN_* is kept.
         self.environment = {
             **{
                 name: value
@@ -64,7 +64,7 @@ class LocalAirflow:
                 if not name.startswith(("AIRFLOW__", "AIRFLOW_CONFIG"))
             },
             **_variables(SETTINGS),
-            **_variables(own),
+            **_variables(instance),
             "AIRFLOW_HOME": str(home),
             "no_proxy": ",".join(filter(None, [environment.get("no_proxy") or environment.get("NO_PROXY"), HOST])),
         }
@@ -75,7 +75,7 @@ class LocalAirflow:
         self.servers[component] = stop.enter_context(serve(component, arguments, self.home, self.environment))
 
     def kill(self, component: str) -> None:
-        """With the tasks that it was running. Any of them may be killed, and asking nicely would wait for them."""
+        """Kill it and its tasks. Every task is safe to kill, and SIGTERM would wait for them."""
         with self._stops.pop(component), contextlib.suppress(psutil.NoSuchProcess):
             parent = psutil.Process(self.servers.pop(component).process.pid)
             family = [parent, *parent.children(recursive=True)]

@@ -90,7 +90,7 @@ class Api:
         return [dag["dag_id"] for dag in self.call("GET", "/dags")["dags"]]
 
     def add_pool(self, name: str, slots: int) -> None:
-        self.call("POST", "/pools", json={"name": name, "slots": slots})
+        self.call("POST", "/pools", json={"name": name, "slots": slots, "include_deferred": True})
 
     def unpause(self, dag_id: str) -> None:
         self.call("PATCH", f"/dags/{dag_id}", json={"is_paused": False})

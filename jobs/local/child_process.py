@@ -11,13 +11,14 @@ from typing import Any
 LONGHIST = (sys.executable, "-P", "-m", "longhist.jobs.cli")
 """The `longhist` command of this environment, whatever is on the PATH."""
 
-# The kernel closes the pipe however the parent ends, `kill -9` included, on Linux and macOS alike.
+# The watchdog kills its process group once its standard input closes. The kernel closes that pipe however the parent
+# ends, `kill -9` included, on Linux and macOS alike.
 WATCHDOG = "import os, signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); os.read(0, 1); os.killpg(0, 9)"
 GRACE_SECONDS = 10
 
 
 @contextlib.contextmanager
-def tethered(arguments: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[Any]]:
+def child_process(arguments: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[Any]]:
     """Run a program in a process group of its own, which ends with this block or with this process."""
     watchdog = [sys.executable, "-I", "-S", "-c", WATCHDOG]
     with subprocess.Popen(watchdog, stdin=subprocess.PIPE, process_group=0) as leader:

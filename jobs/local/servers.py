@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from longhist.jobs.errors import JobError
-from longhist.jobs.local.child_process import tethered
+from longhist.jobs.local.child_process import child_process
 
 HOST = "127.0.0.1"
 START_SECONDS = 300
@@ -37,7 +37,7 @@ class Server:
 @contextlib.contextmanager
 def serve(name: str, arguments: Sequence[str], folder: Path, env: Mapping[str, str] | None = None) -> Iterator[Server]:
     log = folder / f"{name}.log"
-    with log.open("ab") as file, tethered(arguments, cwd=folder, env=env, stdout=file, stderr=file) as process:
+    with log.open("ab") as file, child_process(arguments, cwd=folder, env=env, stdout=file, stderr=file) as process:
         yield Server(name, process, log)
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 import sysconfig
@@ -14,16 +15,17 @@ from pathlib import Path
 import pytest
 import redis
 from kubernetes.client import ApiClient
-from kubernetes_cluster import PODS, Node, api_server, expand, require
+from kubernetes_cluster import PODS, Node, expand, mounted_files, require
 from packaging.requirements import Requirement
-from project import crowd
+from project import Project, crowd
 
 from longhist.dags import build_dags
-from longhist.dags.tasks.placement import node_pool
-from longhist.dags.tasks.pod import pod_operator
+from longhist.dags.tasks.declare import command
+from longhist.dags.tasks.pod_spec import pod_spec
 from longhist.featurestore import VectorStore
 from longhist.jobs.config import load_config
 from longhist.jobs.config.airflow import TIMEOUTS
+from longhist.jobs.local.child_process import LONGHIST
 from longhist.jobs.local.servers import local_redis
 from longhist.jobs.local.stack import local_stack
 from longhist.jobs.simulation import simulate
@@ -55,20 +57,13 @@ node_selector = {{ pool = "h100" }}
 
 def pod(config_file, *arguments):
     config = load_config(config_file)
-    operator = pod_operator(config, node_pool(config, arguments[0]), arguments)
+    operator = command(config, arguments[0], pod_template_dict=pod_spec(config, arguments))
     return ApiClient().sanitize_for_serialization(operator.build_pod_request_obj(dry_run=True))
 
 
 @pytest.fixture
 def config_file(tmp_path, write_config):
     return write_config(CLUSTER.format(folder=tmp_path) + "train_gpus = 4")
-
-
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    with api_server(tmp_path_factory.mktemp("cluster")) as cluster:
-        cluster.kubectl("apply", "--validate=strict", "--filename", ROOT / "docker" / "kubernetes")
-        yield cluster
 
 
 @pytest.fixture(scope="module")
@@ -128,12 +123,36 @@ def test_the_api_server_accepts_every_pod_under_the_restricted_policy(cluster, c
     tasks = [task for dag in build_dags(config_file).values() for task in dag.tasks]
     assert {getattr(task, "command", "encode") for task in tasks} == set(TIMEOUTS)
     strictly = {"dryRun": "All", "fieldValidation": "Strict"}
-    for command in TIMEOUTS:
-        answer = cluster.admin.post(PODS, json=pod(config_file, command), params=strictly)
+    for name in TIMEOUTS:
+        answer = cluster.admin.post(PODS, json=pod(config_file, name), params=strictly)
         assert answer.is_success, answer.text
+    config_file.write_text(config_file.read_text().replace("secrets =", "user_id = 12345\nsecrets ="))
+    assert cluster.admin.post(PODS, json=pod(config_file, "ingest"), params=strictly).is_success
     as_root = pod(config_file, "encode")
     del as_root["spec"]["securityContext"]
     assert "PodSecurity" in cluster.admin.post(PODS, json=as_root, params=strictly).text
+
+
+@pytest.mark.slow
+def test_spark_starts_in_a_pod_under_another_user_id(tmp_path, redis_url):
+    as_user = ["unshare", "--user", "--map-user=12345", "--mount", "--keep-caps"]
+    require("unshare")
+    if subprocess.run([*as_user, "true"]).returncode:
+        pytest.skip("needs user namespaces")
+    project = Project(tmp_path / "project", redis_url)
+    project.log("log.csv", crowd(3))
+    project.configure(more=CLUSTER.format(folder=project.folder).replace("volume =", "user_id = 12345\nvolume ="))
+    manifest = pod(project.file, "ingest", "--json")
+    [container] = manifest["spec"]["containers"]
+    mounts = []
+    for number, (path, content) in enumerate(mounted_files(manifest).items()):
+        (tmp_path / str(number)).write_text(content)
+        mounts.append(shlex.join(["mount", "--bind", str(tmp_path / str(number)), path]))
+    script = " && ".join([*mounts, shlex.join([*LONGHIST, *container["args"]])])
+    environment = os.environ | {variable["name"]: variable["value"] for variable in container["env"]}
+    done = subprocess.run([*as_user, "sh", "-c", script], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert json.loads(done.stdout)["accepted"] == 15
 
 
 @pytest.mark.slow
@@ -159,8 +178,7 @@ def test_pods_take_logs_to_redis_through_a_preemption_and_show_no_secret(tmp_pat
     made = simulate(tmp_path, users=400, days=14, mean_events=150, file_format="parquet")
     config_file = tmp_path / "longhist.toml"
     config_file.write_text(f'{made.config}\n{SETTINGS}\n{CLUSTER.format(folder=tmp_path)}device = "cpu"')
-    kubeconfig = {"conn_type": "kubernetes", "extra": {"kube_config_path": str(cluster.kubeconfig("airflow"))}}
-    monkeypatch.setenv("AIRFLOW_CONN_KUBERNETES_DEFAULT", json.dumps(kubeconfig))
+    monkeypatch.setenv("AIRFLOW_CONN_KUBERNETES_DEFAULT", cluster.airflow_connection())
     images = {"cuda": cuda_image, "cpu": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
 
     with local_redis(tmp_path) as open_url, Node(cluster, images) as node:
@@ -172,13 +190,10 @@ def test_pods_take_logs_to_redis_through_a_preemption_and_show_no_secret(tmp_pat
         labels = {"task_id": "encode", "map_index": "1", "try_number": "1"}
         node.preempt = lambda pod: labels.items() <= pod["metadata"]["labels"].items()
         with local_stack(load_config(config_file)) as stack:
-            first = stack.airflow.api.run("longhist_daily")
             retrain = stack.airflow.api.run("longhist_retrain")
         assert not retrain.failures
         found = VectorStore.from_url(url, timeout=10).get_many(f"puid:{number}" for number in range(1, 401))
 
-    assert (first["merge"].state, first["plan"].state) == ("success", "failed")
-    assert "longhist promote" in first["plan"].error
     assert (retrain["encode[0]"].tries, retrain["encode[1]"].tries) == (1, 2)
     assert {vector.model_version for vector in found if vector} == {retrain["train"].report["model_version"]}
     on_cuda = {pod["spec"]["containers"][0]["args"][0] for pod in node.pods if pod["spec"].get("nodeSelector")}

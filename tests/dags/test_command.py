@@ -1,15 +1,15 @@
-"""The task layer, around programs that behave as a command can. test_scheduler.py runs the real ones."""
+"""The task layer, without a scheduler: around real commands, and around programs that behave as one can."""
 
 import json
+import logging
 import signal
 import sys
-from types import SimpleNamespace
 
 import pytest
 from airflow.sdk import Connection
-from airflow.sdk.bases.operator import ExecutorSafeguard
-from airflow.sdk.exceptions import AirflowException, AirflowFailException
+from airflow.sdk.exceptions import AirflowException, AirflowFailException, AirflowSkipException
 from processes import await_death
+from project import Project
 
 from longhist.dags import build_dags
 from longhist.dags.tasks.connections import redis_url
@@ -19,25 +19,16 @@ ECHO = "import json, os, sys; print(json.dumps({'argv': sys.argv[1:], 'env': dic
 
 
 @pytest.fixture
-def run(write_config, monkeypatch):
+def run(write_config, task_run):
     """Run a task with a Python script in the place of `longhist`, and return the report that it pushed."""
-    monkeypatch.setattr(ExecutorSafeguard, "test_mode", True)
 
-    def run(script, dag="daily", task="ingest", form=None, settings="", before=None):
+    def run(script, dag="daily", task="ingest", form=None, settings="", before=None, reports=None):
         config = write_config(f"[airflow]\ncommand = {json.dumps([sys.executable, '-c', script])}\n{settings}")
-        dag = build_dags(config)[f"longhist_{dag}"]
-        operator, pushed = dag.get_task(task), {}
+        task = task_run(config, dag, task, form, reports=reports)
         if before:
-            before(operator)
-        operator.execute(
-            {
-                "task": operator,
-                "params": dag.params.dump() | (form or {}),
-                "dag_run": SimpleNamespace(conf=form),
-                "ti": SimpleNamespace(xcom_push=lambda key, value: pushed.update({key: value})),
-            }
-        )
-        return pushed["report"]
+            before(task.operator)
+        task.operator.execute(task.context)
+        return task.pushed["report"]
 
     return run
 
@@ -49,6 +40,8 @@ def run(write_config, monkeypatch):
         ("import os; os.kill(os.getpid(), 9)", AirflowException, "exited with -9"),
         ("pass", AirflowException, "printed nothing"),
         ("import sys; print('unknown key', file=sys.stderr); sys.exit(2)", AirflowFailException, "2: unknown key"),
+        ("""print('{"error": "v1 is live", "transient": false}'); exit(1)""", AirflowFailException, "1: v1 is live"),
+        ("""print('{"error": "Spark failed", "transient": true}'); exit(1)""", AirflowException, "1: Spark failed"),
         ("""print('{"failures": ["a.csv is refused"]}'); exit(1)""", AirflowFailException, "a.csv is refused"),
     ],
 )
@@ -56,6 +49,48 @@ def test_a_failure_is_retried_unless_it_would_only_come_again(run, script, failu
     with pytest.raises(AirflowException, match=message) as raised:
         run(script)
     assert raised.type is failure
+
+
+def test_a_plain_mistake_is_not_retried(tmp_path, redis_url, task_run):
+    project = Project(tmp_path, redis_url)
+
+    def fails_at_once(message, *task):
+        task = task_run(project.file, *task)
+        with pytest.raises(AirflowFailException, match=message):
+            task.operator.execute(task.context)
+        assert task.lines[-1][0] == logging.ERROR
+
+    fails_at_once("No model version", "daily", "plan")
+    fails_at_once("2 of 2", "forget", "forget", {"users": ["puid:1", "42"]})
+    fails_at_once("is live", "retire", "retire", {"model_version": project.serve()})
+
+
+def test_a_log_has_the_readable_report_then_warnings_then_a_sentence(tmp_path, redis_url, task_run):
+    task = task_run(Project(tmp_path, redis_url).file, "status", "status")
+    sentence = task.operator.execute(task.context)
+    warnings = task.pushed["report"]["warnings"]
+    assert warnings
+    assert task.lines[-1 - len(warnings) :] == [
+        *((logging.WARNING, warning) for warning in warnings),
+        (logging.INFO, f"{sentence} See the warnings above."),
+    ]
+    assert sentence == "No model version is live, so the ranker gets no vectors."
+    assert len(task.lines) > 2 + len(warnings)
+    assert not [line for _, line in task.lines if "{" in line]
+
+
+def test_a_backfill_that_was_refused_is_not_followed_by_a_refresh(run):
+    form = {"from": "2027-01-02", "to": "2027-01-01"}
+    with pytest.raises(AirflowSkipException):
+        run(ECHO, "backfill", "plan", form)
+
+
+def test_blank_lines_in_a_form_are_ignored(run, write_config):
+    form = {"users": ["", "puid:1 ", "  ", "uniq:2", ""]}
+    params = build_dags(write_config())["longhist_forget"].params
+    params.update(form)
+    params.validate()
+    assert run(ECHO, "forget", "forget", form)["argv"] == ["forget", "--json", "--", "puid:1", "uniq:2"]
 
 
 def test_what_was_typed_into_a_form_arrives_as_typed(run):

@@ -34,8 +34,9 @@ def tasks(dags):
     return [task for dag in dags.values() for task in dag.tasks]
 
 
-def test_the_dag_file_from_init_gives_every_dag_and_imports_nothing_heavy(tmp_path, write_config):
-    write_config(GPU_POOL)
+@pytest.mark.parametrize(("settings", "needed"), [("", set()), (GPU_POOL, {"kubernetes"})], ids=["processes", "pods"])
+def test_the_dag_file_from_init_gives_every_dag_and_imports_nothing_heavy(tmp_path, write_config, settings, needed):
+    write_config(settings)
     init(tmp_path)
     script = """
 import json, runpy, sys
@@ -46,7 +47,7 @@ print(json.dumps([sorted(bag.dags), bag.import_errors, sorted({name.split(".")[0
     parsed = subprocess.run([sys.executable, "-c", script, tmp_path / "dags"], capture_output=True, check=True)
     dag_ids, errors, modules = json.loads(parsed.stdout.splitlines()[-1])
     assert (dag_ids, errors) == (sorted(f"longhist_{name}" for name in DAGS), {})
-    assert not {"deltalake", "kubernetes", "numpy", "pyarrow", "pyspark", "redis", "torch"} & set(modules)
+    assert {"deltalake", "kubernetes", "numpy", "pyarrow", "pyspark", "redis", "torch"} & set(modules) == needed
 
 
 def test_parsing_twice_gives_the_same_dags(write_config):
@@ -63,9 +64,21 @@ def test_every_task_has_a_timeout_and_all_but_one_are_retried(write_config):
     assert {task.task_id for task in tasks(dags) if task.retries != 5} == {"refresh"}
 
 
-def test_dags_that_only_people_start_are_not_paused(write_config):
+def test_every_dag_has_a_docs_panel_that_says_more_than_its_description(write_config):
+    for dag in build_dags(write_config()).values():
+        description, more = dag.doc_md.split("\n\n", 1)
+        assert (description, bool(more)) == (dag.description, True)
+
+
+def test_status_runs_every_hour_unless_nothing_is_scheduled(write_config):
+    assert build_dags(write_config())["longhist_status"].schedule == "30 * * * *"
+    unscheduled = build_dags(write_config(), scheduled=False)
+    assert [name for name, dag in unscheduled.items() if dag.schedule] == ["longhist_click"]
+
+
+def test_status_and_the_dags_that_only_people_start_are_not_paused(write_config):
     ready = {name for name, dag in build_dags(write_config("")).items() if dag.is_paused_upon_creation is False}
-    assert ready == {f"longhist_{name}" for name in ("backfill", "promote", "rollback", "retire", "forget")}
+    assert ready == {f"longhist_{name}" for name in ("status", "backfill", "promote", "rollback", "retire", "forget")}
 
 
 def test_two_names_share_no_dag_pool_or_asset(write_config):
@@ -103,10 +116,10 @@ def test_an_upstream_asset_can_be_the_daily_schedule(write_config):
     assert dags["longhist_retrain"].schedule is None
 
 
-@pytest.mark.parametrize(("setting", "last"), [("false", "evaluate"), ("true", "promote")])
-def test_retraining_promotes_only_when_told_to(write_config, setting, last):
+@pytest.mark.parametrize(("setting", "promotes"), [("false", False), ("true", True)])
+def test_retraining_promotes_only_when_told_to(write_config, setting, promotes):
     retrain = build_dags(write_config(f"[airflow]\nauto_promote = {setting}"))["longhist_retrain"]
-    assert [task.task_id for task in retrain.leaves] == [last]
+    assert retrain.has_task("promote") == promotes
 
 
 def test_a_password_in_the_config_or_the_environment_is_in_no_stored_dag(write_config, monkeypatch):
@@ -123,7 +136,7 @@ def test_a_password_in_the_config_or_the_environment_is_in_no_stored_dag(write_c
         ("backfill", {"from": "2027-01-01", "to": "2027-02-30"}),
         ("backfill", {"from": "2027-01-01", "to": "2027-01-02", "dry_run": "no"}),
         ("backfill", {"from": "$(date)", "to": "2027-01-02"}),
-        ("forget", {"users": ["42"]}),
+        ("forget", {"users": "puid:42"}),
         ("promote", {}),
         ("promote", {"model_version": "--force"}),
         ("retire", {"model_version": "../v1"}),

@@ -73,7 +73,9 @@ def test_a_refused_file_turns_the_run_red_after_the_others_have_reached_redis(pr
     assert total(run, "encoded") == 10
     assert all(project.store.get_many(f"puid:{user}" for user in newcomers))
     lines = [json.loads(line)["event"] for line in run["ingest"].log.read_text().splitlines()]
-    assert json.dumps(run["ingest"].report) in lines
+    assert [line for line in lines if line.startswith("Failed, and a retry would not help") and "misread.csv" in line]
+    assert not [line for line in lines if line.startswith("{")]
+    assert f"Wrote {run['publish'].report['written']} vectors to Redis." in run["publish"].log.read_text()
 
 
 def test_a_run_with_nobody_to_encode_starts_no_shard_and_still_refills_an_emptied_redis(project, api):
@@ -85,6 +87,17 @@ def test_a_run_with_nobody_to_encode_starts_no_shard_and_still_refills_an_emptie
     }
     assert run.state == "success"
     assert all(project.store.get_many(USERS))
+
+
+def test_the_status_dag_names_the_live_version_and_turns_red_when_redis_is_emptied(project, api):
+    green = api.run("longhist_status")
+    assert green.state == "success"
+    assert f"The live version is {project.store.live_version()}: 100.0% of users" in green["status"].log.read_text()
+    project.redis.flushall()
+    red = api.run("longhist_status")
+    project.run("publish")
+    assert red.state == "failed"
+    assert "longhist publish" in red["status"].error
 
 
 def test_a_burst_of_clicks_makes_one_run(project, api):
@@ -145,6 +158,13 @@ def test_a_corrected_file_is_rehearsed_and_then_backfilled(project, api):
     run = api.run("longhist_backfill", days)
     assert (run.state, total(run, "encoded"), project.items("puid:corrected")) == ("success", 1, ["right"])
     assert (project.store.get("puid:corrected").vector != before.vector).any()
+
+
+@pytest.mark.slow
+def test_a_backfill_with_its_days_reversed_is_red_and_refreshes_nobody(api):
+    run = api.run("longhist_backfill", {"from": day(2)[:10], "to": day(1)[:10]})
+    assert (run.state, run["backfill"].state) == ("failed", "failed")
+    assert "success" not in states(run).values()
 
 
 @pytest.mark.slow

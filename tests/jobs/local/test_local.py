@@ -19,11 +19,11 @@ ROOT = Path(__file__).parents[3]
 SYSTEM_PACKAGES = ROOT / "scripts" / "system-packages"
 
 
-def test_a_tethered_process_and_its_children_die_with_a_parent_that_is_killed():
+def test_a_child_process_and_its_children_die_with_a_parent_that_is_killed():
     script = """
 import sys, time
-from longhist.jobs.local.child_process import tethered
-with tethered(["sh", "-c", "sleep 600 & echo $$ $!; wait"]):
+from longhist.jobs.local.child_process import child_process
+with child_process(["sh", "-c", "sleep 600 & echo $$ $!; wait"]):
     time.sleep(600)
 """
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as parent:
@@ -65,6 +65,7 @@ def test_the_defaults_shown_in_a_new_config_are_the_defaults(tmp_path, monkeypat
     monkeypatch.delenv("LONGHIST_REDIS_URL", raising=False)
     file = init(tmp_path).written[0]
     defaults = load_config(file).model_dump()
+    assert defaults["model"]["size"] == "small"  # "paper" would take days on the machine of a first try
     file.write_text(re.sub(r"(?m)^# (\w+ = )", r"\1", file.read_text()))
     shown = load_config(file).model_dump()
     shown["sources"]["impressions"] |= {"where": None, "columns": {}}
