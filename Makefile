@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := dags featurestore jobs model
 
-.PHONY: bench bench-gpu demo install lint system test test-faults up
+.PHONY: bench bench-gpu demo install lint system test test-faults test-oldest up
 
 demo: install system
 	$(BIN)/longhist demo .demo
@@ -14,8 +14,12 @@ test: install system
 	$(BIN)/pytest -m 'not slow'
 
 # Kills, outages, clusters and S3. Tests whose server is missing say so, and are skipped.
-test-faults: install system .tools
+test-faults: install system .tools build/oldest-airflow
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m slow
+
+# The quick tests, on the lowest version of each library that pyproject.toml allows. test-faults does so for Airflow.
+test-oldest: system build/oldest
+	build/oldest/bin/pytest -m 'not slow' --ignore tests/dags --ignore tests/jobs/local
 
 # mypy and import-linter do not follow setuptools' package-dir, so they read the folders through links.
 lint: install build/src/longhist
@@ -55,6 +59,17 @@ system:
 
 .tools:
 	-micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge docker-compose etcd kubernetes-client kubernetes-server seaweedfs
+
+build/oldest: .venv/installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
+	$(BIN)/uv pip install --quiet --python $@ --resolution lowest-direct --editable '.[evaluate,spark,train]'
+	$(BIN)/uv pip install --quiet --python $@ hypothesis psutil pytest pytest-timeout
+
+# Airflow 3.1.0 and the light package. Airflow's own libraries are as in its week of release, as its constraints pin them.
+build/oldest-airflow: .venv/installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
+	$(BIN)/uv pip install --quiet --python $@ --resolution lowest-direct --exclude-newer 2025-09-27 --editable '.[airflow]' \
+		'pytest>=8.4' 'pytest-timeout>=2.4'
 
 # Feast pins other versions of our libraries.
 build/feast:

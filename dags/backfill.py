@@ -1,8 +1,8 @@
 from airflow.sdk import DAG, Context, Param
-from airflow.sdk.exceptions import AirflowSkipException
 
 from longhist.dags.tasks.command import report_of
 from longhist.dags.tasks.declare import command, longhist_dag
+from longhist.dags.tasks.exceptions import AirflowSkipException
 from longhist.dags.tasks.forms import flags, text_list
 from longhist.dags.tasks.graph import refresh_after
 from longhist.jobs.config import Config

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from airflow.sdk import BaseOperator, Context
-from airflow.sdk.exceptions import AirflowException, AirflowFailException
 
+from longhist.dags.tasks.exceptions import AirflowException, AirflowFailException
 from longhist.dags.tasks.forms import refuse_unknown_fields
 from longhist.dags.tasks.output import Output, Report
 from longhist.dags.tasks.summaries import summary

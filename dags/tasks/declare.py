@@ -5,9 +5,9 @@ import pkgutil
 from typing import Any
 
 from airflow.sdk import DAG, BaseOperator, XComArg
-from airflow.sdk.exceptions import AirflowTimetableInvalid
 
 from longhist.dags.tasks.command import Arguments, Command
+from longhist.dags.tasks.exceptions import AirflowTimetableInvalid
 from longhist.dags.tasks.placement import node_pool, queueing
 from longhist.dags.tasks.process import ProcessCommand
 from longhist.jobs.config import Config

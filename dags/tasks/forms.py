@@ -1,8 +1,8 @@
 """The fields of trigger forms, and their values as a command's arguments."""
 
 from airflow.sdk import Context, Param
-from airflow.sdk.exceptions import AirflowFailException
 
+from longhist.dags.tasks.exceptions import AirflowFailException
 from longhist.jobs.config.section import nearest
 
 

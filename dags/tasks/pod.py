@@ -7,9 +7,9 @@ from typing import Any
 
 from airflow.providers.cncf.kubernetes.operators.pod import KubernetesPodOperator
 from airflow.sdk import Context
-from airflow.sdk.exceptions import AirflowException
 
 from longhist.dags.tasks.command import Command
+from longhist.dags.tasks.exceptions import AirflowException
 from longhist.dags.tasks.output import Output
 from longhist.dags.tasks.pod_spec import CONTAINER, pod_spec
 from longhist.jobs.config import Config, load_config
@@ -51,7 +51,8 @@ class PodCommand(Command, KubernetesPodOperator):
         return self._conclude_after(lambda: KubernetesPodOperator.execute(self, context), context)
 
     def trigger_reentry(self, context: Context, event: dict[str, Any]) -> Any:
-        self._logged_until, self.get_logs = event.get("last_log_time"), False
+        # Older providers come back here to log a running pod's lines. A finished pod's are logged by `cleanup`.
+        self._logged_until, self.get_logs = event.get("last_log_time"), event["status"] == "running"
         resume = super().trigger_reentry
         return self._conclude_after(lambda: resume(context, event), context)
 

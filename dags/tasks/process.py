@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from airflow.sdk import Context
-from airflow.sdk.exceptions import AirflowException
 
 from longhist.dags.tasks.command import Command
 from longhist.dags.tasks.connections import connection_environment
+from longhist.dags.tasks.exceptions import AirflowException
 from longhist.dags.tasks.output import TASK_ENVIRONMENT, Output
 from longhist.jobs.config import Config, load_config
 from longhist.jobs.local.child_process import LONGHIST, child_process

@@ -6,9 +6,11 @@ import logging
 import sys
 
 import pytest
-from airflow.sdk.exceptions import AirflowException, AirflowFailException, TaskDeferred
+from airflow.exceptions import TaskDeferred
 from kubernetes_cluster import PODS, Node
 from processes import eventually
+
+from longhist.dags.tasks.exceptions import AirflowException, AirflowFailException
 
 pytestmark = pytest.mark.slow
 
@@ -96,5 +98,9 @@ def test_a_retry_takes_the_report_of_a_pod_that_finished_long_ago(node, task):
     node.report(name, node.pods[0]["spec"]["containers"][0], "Succeeded", long_ago)
 
     retry = task(PRINTS, try_number=2)
-    retry.operator.execute(retry.context)
+    try:
+        retry.operator.execute(retry.context)
+    except TaskDeferred as deferral:  # older providers defer even for a pod that has finished
+        retry = task(PRINTS, try_number=2)
+        resumed(retry, deferral)
     assert (retry.pushed["report"], len(node.pods)) == (REPORT, 1)
