@@ -2,14 +2,18 @@
 
 import contextlib
 import functools
+import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 from pyarrow import fs
 
 from longhist.jobs.errors import UsageError
+
+ENDPOINT_VARIABLES = {"s3": "AWS_ENDPOINT_URL"}
 
 
 def locate(uri: str) -> tuple[fs.FileSystem, str]:
@@ -28,6 +32,16 @@ def child(uri: str, path: str) -> str:
     return "".join(uri.rpartition("://")[:2]) + path
 
 
+def is_local(uri: str) -> bool:
+    return uri.rpartition("://")[0] in ("", "file")
+
+
+def all_exist(uris: Sequence[str]) -> bool:
+    """They are on one file system."""
+    found = locate(uris[0])[0].get_file_info([locate(uri)[1] for uri in uris]) if uris else []
+    return all(info.type != fs.FileType.NotFound for info in found)
+
+
 def exists(uri: str) -> bool:
     files, path = locate(uri)
     return bool(files.get_file_info(path).type != fs.FileType.NotFound)
@@ -44,6 +58,15 @@ def read_bytes(uri: str) -> bytes:
         return bytes(stream.read())
 
 
+def read_json_files(folder: str) -> dict[str, Any]:
+    """Each by its URI, but for those that another process deletes meanwhile."""
+    found = {}
+    for uri in (f"{folder}/{info.base_name}" for info in listing(folder) if info.extension == "json"):
+        with contextlib.suppress(FileNotFoundError):
+            found[uri] = json.loads(read_bytes(uri))
+    return found
+
+
 def write_bytes(uri: str, content: bytes) -> None:
     with replacing(uri) as stream:
         stream.write(content)
@@ -58,9 +81,23 @@ def replacing(uri: str) -> Iterator[pa.NativeFile]:
     try:
         with files.open_output_stream(partial, compression=None) as stream:
             yield stream
+        sync(child(uri, partial))
         files.move(partial, path)
+        sync(uri.rpartition("/")[0] or "/")
     finally:
         delete(child(uri, partial))
+
+
+def sync(uri: str) -> None:
+    """Make a file, and its name, outlast a power cut. An object store has done so by the end of an upload."""
+    if is_local(uri):
+        path = Path(locate(uri)[1])
+        for each in (path, path.parent):
+            descriptor = os.open(each, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
 
 
 def delete(uri: str) -> None:
@@ -71,6 +108,12 @@ def delete(uri: str) -> None:
     except OSError:
         if exists(uri):
             raise
+
+
+def delta_options(uri: str) -> dict[str, str]:
+    """delta-rs reads the same variables as `_file_system`, but must be told that an http:// endpoint is meant."""
+    endpoint = os.environ.get(ENDPOINT_VARIABLES.get(uri.rpartition("://")[0], ""), "")
+    return {"allow_http": "true"} if endpoint.startswith("http://") else {}
 
 
 @functools.cache

@@ -15,6 +15,8 @@ from longhist.featurestore import VectorStore
 from longhist.jobs.cli import main
 from longhist.jobs.config import load_config
 from longhist.jobs.warehouse import Warehouse
+from longhist.jobs.warehouse.events import REJECT_SCHEMA
+from longhist.jobs.warehouse.parquet import read_all
 
 COLUMNS = ["timestamp", "puid", "uniq_id", "surface", "event_id", "clicked", "impression_id", "item_id", "text"]
 START = datetime(2026, 1, 1, tzinfo=UTC)
@@ -120,6 +122,9 @@ class Project:
             for row in chunk.events.drop_columns("content").to_pylist():
                 found.setdefault(row.pop("user"), []).append({k: v for k, v in row.items() if v is not None})
         return found
+
+    def rejects(self):
+        return read_all(self.warehouse.events.table.snapshot().of("reject"), REJECT_SCHEMA)
 
     def items(self, user):
         return [row.get("item_id") for row in self.timelines().get(user, [])]

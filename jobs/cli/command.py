@@ -10,6 +10,7 @@ from pathlib import Path
 import click
 
 from longhist.jobs.cli.output import log_to_stderr, print_error, print_report
+from longhist.jobs.cli.pinning import pinning
 from longhist.jobs.cpus import limit_threads
 from longhist.jobs.errors import JobError, TransientError
 
@@ -33,7 +34,7 @@ CUTOFF = click.option("--cutoff", type=utc_time, metavar="TIME", help="ISO 8601.
 DEVICE = click.option("--device", type=click.Choice(["auto", "cpu", "cuda"]), help="[default: as under [encode]]")
 
 
-def command(*, needs_config: bool = True) -> Callable[[Callable[..., object]], click.Command]:
+def command(*, needs_config: bool = True, pins: bool = False) -> Callable[[Callable[..., object]], click.Command]:
     """Make a command of a function that takes the config first and returns a report: a dataclass or a mapping.
 
     A report with a `__str__` of its own is shown that way to people. One with `failures` is printed, and then the
@@ -42,6 +43,8 @@ def command(*, needs_config: bool = True) -> Callable[[Callable[..., object]], c
     """
 
     def decorate(job: Callable[..., object]) -> click.Command:
+        job = pinning(job) if pins else job
+
         @functools.wraps(job)
         def run(config: Path | None, as_json: bool, **options: object) -> None:
             from longhist.jobs.config import load_config

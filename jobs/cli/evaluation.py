@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from longhist.jobs.config import Config
 
 
-@command()
+@command(pins=True)
 @click.option("--model", metavar="VERSION", required=True)
 @click.option("--from", "start", type=utc_time, metavar="TIME", help="[default: the end of its training data]")
 @click.option(
@@ -30,7 +30,7 @@ def evaluate(config: "Config", model: str, out: str | None, **options: Any) -> o
     return evaluate(config, Warehouse(config), model, out=out and absolute(out), **options)
 
 
-@command()
+@command(pins=True)
 @click.option("--model", metavar="VERSION", required=True)
 @click.option("--from", "start", type=utc_time, metavar="TIME", required=True)
 @click.option("--to", "end", type=utc_time, metavar="TIME", help="Not included.  [default: the newest impression]")

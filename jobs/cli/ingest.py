@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from longhist.jobs.config import Config
 
 
-@command()
+@command(pins=True)
 def ingest(config: "Config") -> object:
     """Read new or changed log files into `events`."""
     from longhist.jobs.ingest.ingest import ingest
@@ -19,7 +19,7 @@ def ingest(config: "Config") -> object:
         return ingest(spark, config, Warehouse(config))
 
 
-@command()
+@command(pins=True)
 def merge(config: "Config") -> object:
     """Add new events to their users' `timelines`."""
     from longhist.jobs.ingest.merge import merge

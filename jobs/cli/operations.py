@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from longhist.jobs.config import Config
 
 
-@command()
+@command(pins=True)
 @click.option("--from", "first", type=date.fromisoformat, metavar="DAY", required=True, help="The first UTC day.")
 @click.option("--to", "last", type=date.fromisoformat, metavar="DAY", required=True, help="The last, included.")
 @click.option("--retract", multiple=True, metavar="GLOB", help="Withdraw all that these files delivered.")
@@ -40,7 +40,7 @@ def backfill(
     return backfill(config, Warehouse(config), scope, refresh=not no_refresh, cutoff=cutoff, device=device)
 
 
-@command()
+@command(pins=True)
 @click.argument("users", nargs=-1)
 @click.option("--from-file", metavar="FILE", help="A path or URI with one user on each line.")
 def forget(config: "Config", users: tuple[str, ...], from_file: str | None) -> object:

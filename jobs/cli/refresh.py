@@ -18,18 +18,21 @@ FULL = click.option("--full", is_flag=True, help="Everyone whose history has cha
 MODEL = click.option("--model", metavar="VERSION", help="[default: every served version]")
 
 
-@command()
+@command(pins=True)
 @FULL
 @CUTOFF
 @MODEL
 def plan(config: "Config", full: bool, cutoff: datetime | None, model: str | None) -> object:
     """Pin a cutoff and the timelines, and deal the users who are due into shards."""
-    from longhist.jobs.refresh.cutoffs import start_run
+    from longhist.jobs.refresh.cutoffs import refuse_past_cutoff, start_run
     from longhist.jobs.refresh.plan import plan
     from longhist.jobs.warehouse import Warehouse
 
     warehouse = Warehouse(config)
-    return plan(config, warehouse, start_run(config, warehouse, full=full, cutoff=cutoff, model=model))
+    run = start_run(config, warehouse, full=full, cutoff=cutoff, model=model)
+    if cutoff:
+        refuse_past_cutoff(warehouse, run)
+    return plan(config, warehouse, run)
 
 
 def shard(text: str) -> tuple[int, int]:
@@ -38,7 +41,7 @@ def shard(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-@command()
+@command(pins=True)
 @FULL
 @CUTOFF
 @MODEL
@@ -55,7 +58,7 @@ def encode(
     device: str | None,
 ) -> object:
     """Encode the users who are due into `vectors`."""
-    from longhist.jobs.refresh.cutoffs import start_run
+    from longhist.jobs.refresh.cutoffs import refuse_past_cutoff, start_run
     from longhist.jobs.refresh.encode import encode
     from longhist.jobs.refresh.plan import planned_shard, unplanned_shard
     from longhist.jobs.warehouse import Warehouse
@@ -63,6 +66,8 @@ def encode(
     warehouse = Warehouse(config)
     if plan is None:
         run = start_run(config, warehouse, full=full, cutoff=cutoff, model=model)
+        if cutoff:
+            refuse_past_cutoff(warehouse, run)
         ranges = unplanned_shard(warehouse, run, *shard or (0, 1), fixed_cutoff=cutoff is not None)
     elif full or cutoff or model:
         raise UsageError("A plan has its own --full, --cutoff and --model. Give them to `longhist plan`.")
@@ -71,7 +76,7 @@ def encode(
     return encode(config, warehouse, run, ranges, device=device)
 
 
-@command()
+@command(pins=True)
 def publish(config: "Config") -> object:
     """Commit finished shards, and write every served vector to Redis."""
     from longhist.jobs.refresh.publish import publish
@@ -80,7 +85,7 @@ def publish(config: "Config") -> object:
     return publish(config, Warehouse(config))
 
 
-@command()
+@command(pins=True)
 @FULL
 @click.option("--clicks", is_flag=True, help="Only the users named to `notify_click`, with no ingest.")
 @CUTOFF

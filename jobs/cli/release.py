@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from longhist.jobs.config import Config
 
 
-@command()
+@command(pins=True)
 @click.argument("version")
 @click.option("--force", is_flag=True, help="Even if it is untrained, or evaluates worse than the live version.")
 @click.option("--beside", is_flag=True, help="Serve it, but leave the live version live.")
@@ -48,7 +48,7 @@ def promote(
     )
 
 
-@command()
+@command(pins=True)
 @click.option("--if-served", is_flag=True, help="Only switch, and only if that needs no encoding or publishing.")
 @click.option("--dry-run", is_flag=True, help="Only name the version, and check that Redis has room for it.")
 @CUTOFF

@@ -38,7 +38,7 @@ class EncodeConfig(Section):
 
 
 class StorageConfig(Section):
-    buckets: Annotated[int, Field(ge=1, le=65_536)] = 8
+    buckets: Annotated[int, Field(ge=1, le=65_536)] | None = None
     retention: Duration | None = None
     vacuum_after: Duration = timedelta(days=6)
 

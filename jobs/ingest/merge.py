@@ -1,5 +1,6 @@
-"""`merge`: new events to `timelines`. It reads and writes only what is new, however long the history."""
+"""`merge`: new events to `timelines`. It reads and writes only what is new, and compacts what has piled up."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,14 +9,15 @@ import pyarrow.compute as pc
 
 from longhist.jobs.config import Config
 from longhist.jobs.ingest.spark import Spark
-from longhist.jobs.warehouse import Warehouse, slots
-from longhist.jobs.warehouse.erasures import Erasures
+from longhist.jobs.warehouse import Warehouse, compaction
 from longhist.jobs.warehouse.events import COPY_SCHEMA, ledger_of
 from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA, Ledger
-from longhist.jobs.warehouse.parquet import ROW_GROUP_ROWS, DataFile, Folder, scan, within
+from longhist.jobs.warehouse.parquet import DataFile, Folder, scan, size_of
 from longhist.jobs.warehouse.table import Snapshot
-from longhist.jobs.warehouse.timelines import in_timeline_order, standing
+from longhist.jobs.warehouse.timelines import RowFilter, in_timeline_order
 from longhist.model.inputs.history import earliest_copies
+
+CHUNK_ROWS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -24,39 +26,12 @@ class MergeReport:
     timelines_version: int
 
 
-@dataclass(frozen=True)
-class BucketMerger:
-    """Sorted files in, one sorted file out. Upkeep compacts with it too."""
-
-    folder: Folder
-    withdrawn: pa.Array
-    erasures: Erasures
-    not_before: int | None = None
-
-    def __call__(self, task: tuple[Sequence[DataFile], slots.Ranges]) -> list[DataFile]:
-        files, bucket = task
-        chunks = scan((files, COPY_SCHEMA), ranges=bucket, chunk_rows=ROW_GROUP_ROWS)
-        return self.folder.write(self._tidy(copies) for (copies,) in chunks)
-
-    def _tidy(self, copies: pa.Table) -> pa.Table:
-        copies = standing(copies, self.withdrawn, self.erasures, self.not_before)
-        # Copies from different deliveries stay apart, since either may be withdrawn later.
-        return in_timeline_order(earliest_copies(copies, within="delivery"))
-
-
 def merge(spark: Spark, config: Config, warehouse: Warehouse) -> MergeReport:
-    events, timelines = warehouse.events.table.snapshot(), warehouse.timelines.pin()
-    ledger = ledger_of(events)
-    entries, files = unmerged(events, ledger, timelines.ledger)
-    if not len(entries):
-        return MergeReport(0, timelines.version)
-
-    table = warehouse.timelines.table
-    merger = BucketMerger(table.folder("event", COPY_SCHEMA), ledger.withdrawn, timelines.erasures)
-    written = merge_buckets(spark, merger, files, config.storage.buckets)
-    # The ledger's rows go in the same commit: a correction shows with its new rows, and progress with its data.
-    table.commit(written + table.folder("ledger", LEDGER_SCHEMA).write([entries]), eventsVersion=events.version)
-    return MergeReport(sum(file.rows for file in written), table.snapshot().version)
+    while (rows := _append_unmerged(spark, config, warehouse)) is None:
+        pass  # another merge has just committed some of the same batches, so less is left
+    if not warehouse.upkeep_is_running():
+        _compact(spark, config, warehouse)
+    return MergeReport(rows, warehouse.timelines.table.snapshot().version)
 
 
 def unmerged(events: Snapshot, ledger: Ledger, merged: Ledger) -> tuple[pa.Table, list[DataFile]]:
@@ -66,6 +41,44 @@ def unmerged(events: Snapshot, ledger: Ledger, merged: Ledger) -> tuple[pa.Table
     return entries, [file for file in events.of("event") if file.label in batches]
 
 
-def merge_buckets(spark: Spark, merger: BucketMerger, files: Sequence[DataFile], buckets: int) -> list[DataFile]:
-    tasks = [(inside, bucket) for bucket in slots.split(buckets) if (inside := within(files, bucket))]
-    return [file for written in spark.map(merger, tasks, sum(file.size for file in files)) for file in written]
+def merge_files(
+    spark: Spark, config: Config, warehouse: Warehouse, files: Sequence[DataFile], keep: RowFilter
+) -> list[DataFile]:
+    """The rows of `files`, as one uncommitted file of `timelines` for each bucket."""
+    merge_bucket = functools.partial(_merge_bucket, warehouse.timelines.table.folder("event", COPY_SCHEMA), keep)
+    written = spark.map(merge_bucket, compaction.buckets(files, config.storage.buckets), size_of(files))
+    return [file for files in written for file in files]
+
+
+def _append_unmerged(spark: Spark, config: Config, warehouse: Warehouse) -> int | None:
+    """The number of rows that it has committed, or None if another merge came first."""
+    events, table = warehouse.events.table.snapshot(), warehouse.timelines.table
+    ledger = ledger_of(events)
+    entries, files = unmerged(events, ledger, ledger_of(table.snapshot()))
+    if not len(entries):
+        return 0
+
+    def still_unmerged(timelines: Snapshot) -> bool:
+        return len(unmerged(events, ledger, ledger_of(timelines))[0]) == len(entries)
+
+    written = merge_files(spark, config, warehouse, files, RowFilter(ledger.withdrawn, warehouse.erasures.load()))
+    # The ledger's rows go in the same commit: a correction shows with its new rows, and progress with its data.
+    merged = table.folder("ledger", LEDGER_SCHEMA).write([entries])
+    return sum(file.rows for file in written) if table.commit(written + merged, only_if=still_unmerged) else None
+
+
+def _compact(spark: Spark, config: Config, warehouse: Warehouse) -> None:
+    table = warehouse.timelines.table
+    for tier in compaction.crowded_tiers(table.snapshot().of("event"), compaction.MAX_OVERLAP, config.storage.buckets):
+        pinned = warehouse.timelines.pin()
+        merged = merge_files(spark, config, warehouse, tier, RowFilter(pinned.ledger.withdrawn, pinned.erasures))
+        table.replace(tier, merged)  # if it loses, another job has compacted them
+    for with_ledger in (warehouse.events.table, table):
+        compaction.join_crowded(with_ledger, "ledger", LEDGER_SCHEMA)
+
+
+def _merge_bucket(folder: Folder, keep: RowFilter, bucket: compaction.Bucket) -> list[DataFile]:
+    files, ranges = bucket
+    chunks = scan((files, COPY_SCHEMA), ranges=ranges, chunk_rows=CHUNK_ROWS)
+    # Copies from different deliveries stay apart, since either may be withdrawn later.
+    return folder.write(in_timeline_order(earliest_copies(keep(copies), within="delivery")) for (copies,) in chunks)

@@ -2,19 +2,23 @@
 
 import logging
 import os
+import pickle
 import re
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Self, TypeVar
 
+import pyarrow as pa
+
 from longhist.jobs.config import Config
-from longhist.jobs.errors import JobError
+from longhist.jobs.cpus import cpu_count
+from longhist.jobs.errors import JobError, TransientError
 
 if TYPE_CHECKING:
     from pyspark.sql import SparkSession
@@ -63,6 +67,11 @@ def require_java() -> None:
         raise JobError(f"Spark needs Java 17 or later, and {where}. Install it: {GET_JAVA}")
 
 
+def cores(session: "SparkSession") -> int:
+    """How many tasks run at once. Spark Connect has no context to ask, but a range is cut into that many parts."""
+    return int(session.range(1 << 16).selectExpr("max(spark_partition_id()) + 1").collect()[0][0])
+
+
 class Spark:
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -95,11 +104,18 @@ class Spark:
     def map(self, work: Callable[[Task], Result], tasks: Sequence[Task], size: int) -> list[Result]:
         """`work` on each task, on the executors unless the `size` in bytes makes it a small job."""
         if size < SMALL_JOB_BYTES and self._config.spark.master.startswith("local"):
-            with ThreadPoolExecutor(os.cpu_count()) as threads:
+            with ThreadPoolExecutor(cpu_count()) as threads:
                 return list(threads.map(work, tasks))
-        context = self.session.sparkContext
-        slices = min(len(tasks), max(4 * context.defaultParallelism, size // TASK_BYTES))
-        return context.parallelize(tasks, max(slices, 1)).map(work).collect()
+        if not tasks:
+            return []
+        partitions = min(len(tasks), max(4 * cores(self.session), size // TASK_BYTES))
+
+        def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            for number in (number for batch in batches for number in batch["id"].to_pylist()):
+                yield pa.record_batch({"id": [number], "result": [pickle.dumps(work(tasks[number]))]})
+
+        done = self.session.range(0, len(tasks), 1, partitions).mapInArrow(run, "id long, result binary").toArrow()
+        return list(map(pickle.loads, done.sort_by("id")["result"].to_pylist()))
 
     def __enter__(self) -> Self:
         return self
@@ -108,7 +124,7 @@ class Spark:
         if self._started_here:
             self.session.stop()
         if error is not None and type(error).__module__.startswith(("pyspark", "py4j")):
-            raise JobError(f"Spark failed, and nothing was committed: {_root_cause(str(error))}") from error
+            raise TransientError(f"Spark failed, and nothing was committed: {_root_cause(str(error))}") from error
 
 
 def _root_cause(trace: str) -> str:

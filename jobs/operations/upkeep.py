@@ -1,11 +1,12 @@
 """`upkeep`: compact, drop what is erased, expired or superseded, and vacuum.
 
-It only ever swaps files for their rewrite, and deletes nothing younger than `vacuum_after`, so jobs can run beside it.
+It only ever swaps files for their rewrite, and deletes nothing that a job has pinned, so other jobs can run beside it.
 """
 
 import functools
+import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 import pyarrow as pa
@@ -13,23 +14,23 @@ import pyarrow.compute as pc
 
 from longhist.jobs import storage
 from longhist.jobs.config import Config
-from longhist.jobs.ingest.merge import BucketMerger, merge_buckets
+from longhist.jobs.errors import TransientError
+from longhist.jobs.ingest.merge import merge_files
 from longhist.jobs.ingest.spark import Spark
+from longhist.jobs.redis_connection import safe_now
 from longhist.jobs.refresh.plan import remove_plans
-from longhist.jobs.warehouse import Warehouse, slots
+from longhist.jobs.warehouse import Warehouse, compaction, pruning
 from longhist.jobs.warehouse.erasures import ERASURE_SCHEMA, Erasures
-from longhist.jobs.warehouse.events import COPY_SCHEMA
 from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA
-from longhist.jobs.warehouse.parquet import DataFile, Folder, read_all, rewrite, scan, within
+from longhist.jobs.warehouse.parquet import DataFile, rewrite, size_of
 from longhist.jobs.warehouse.table import Table
-from longhist.jobs.warehouse.timelines import standing
-from longhist.jobs.warehouse.vectors import VECTOR_CHUNK_ROWS, VECTOR_SCHEMA, current, without_lapsed
+from longhist.jobs.warehouse.timelines import RowFilter
+from longhist.jobs.warehouse.vacuum import vacuum
 from longhist.model.inputs.history import to_micros
 
-Change = Callable[[pa.Table], pa.Table]
+log = logging.getLogger(__name__)
 
-# A file is merged with the smaller ones once they are this share of its size, so a row is rewritten only a few times.
-TIER = 0.25
+SWAP_ATTEMPTS = 5
 
 
 @dataclass
@@ -38,57 +39,96 @@ class UpkeepReport:
     files_written: int = 0
     rows_dropped: int = 0
     files_deleted: int = 0
+    pinned_by: list[str] = field(default_factory=list)  # the jobs whose files were spared
 
-    def swap(self, table: Table, old: Sequence[DataFile], new: Sequence[DataFile]) -> None:
-        if old and table.replace(old, new):
-            self.files_rewritten += len(old)
-            self.files_written += len(new)
-            self.rows_dropped += sum(file.rows for file in old) - sum(file.rows for file in new)
+
+@dataclass(frozen=True)
+class Rewrite:
+    """New files that are written, and the old ones that they are to replace."""
+
+    old: Sequence[DataFile] = ()
+    new: Sequence[DataFile] = ()
+    alters_rows: bool = False
+    relies_on: Sequence[DataFile] = ()  # files that must still be in the table
 
 
 def upkeep(spark: Spark, config: Config, warehouse: Warehouse) -> UpkeepReport:
-    report, now = UpkeepReport(), datetime.now(UTC)
-    not_before = to_micros(now - config.storage.retention) if config.storage.retention else None
-    _compact_timelines(spark, config, warehouse, not_before, report)
-    _scrub_events(spark, warehouse, not_before, report)
-    _prune_vectors(spark, config, warehouse, now, report)
-    for table in (warehouse.events.table, warehouse.timelines.table):
-        _join_files(table, "ledger", LEDGER_SCHEMA, report)
-    _join_files(warehouse.erasures.table, "erasure", ERASURE_SCHEMA, report)
+    report = UpkeepReport()
+    # A running job may yet write rows of a user who was forgotten after it began. A training writes none.
+    erased_until = min([datetime.now(UTC), *(pin.since for pin in warehouse.pins.held() if pin.job != "train")])
+    horizon = warehouse.pins.horizon()
+    with warehouse.pins.hold("upkeep"):
+        _rewrite_tables(spark, config, warehouse, horizon, report)
+    warehouse.purges.rewritten(erased_until)
 
-    remove_plans(warehouse, before=now - config.storage.vacuum_after)
-    warehouse.vectors.unstage(warehouse.vectors.staged(before=now - config.storage.vacuum_after))
+    horizon = warehouse.pins.horizon()
+    report.pinned_by = sorted({pin.job for pin in warehouse.pins.held()})
+    remove_plans(warehouse, before=horizon)
+    staged = {file.path for file in warehouse.vectors.staged()}
     for owner in (warehouse.events, warehouse.timelines, warehouse.vectors, warehouse.erasures):
-        report.files_deleted += owner.table.vacuum(config.storage.vacuum_after)
+        report.files_deleted += vacuum(owner.table, horizon, staged)
+    warehouse.purges.vacuumed(horizon)
+    warehouse.pins.remove_lapsed()
     return report
 
 
-def _compact_timelines(
-    spark: Spark, config: Config, warehouse: Warehouse, not_before: int | None, report: UpkeepReport
+def _rewrite_tables(
+    spark: Spark, config: Config, warehouse: Warehouse, horizon: datetime, report: UpkeepReport
 ) -> None:
-    pinned, table = warehouse.timelines.pin(), warehouse.timelines.table
-    chosen = set(_changed_by(spark, _keeper(pinned.ledger.withdrawn, pinned.erasures, not_before), pinned.files))
-    for bucket in slots.split(config.storage.buckets):
-        files = sorted(within(pinned.files, bucket), key=lambda file: file.size)
-        while len(files) > 1 and sum(file.size for file in files[:-1]) < TIER * files[-1].size:
-            files.pop()
-        chosen.update(files if len(files) > 1 else ())
-    merger = BucketMerger(table.folder("event", COPY_SCHEMA), pinned.ledger.withdrawn, pinned.erasures, not_before)
-    report.swap(table, list(chosen), merge_buckets(spark, merger, list(chosen), config.storage.buckets))
+    events, timelines, vectors = warehouse.events.table, warehouse.timelines.table, warehouse.vectors.table
+    not_before = to_micros(datetime.now(UTC) - config.storage.retention) if config.storage.retention else None
+    _swap(report, timelines, lambda: _compact_timelines(spark, config, warehouse, not_before))
+    _swap(report, events, lambda: _scrub_events(spark, warehouse, not_before))
+    if warehouse.vectors.staged():
+        warehouse.commit_staged(safe_now(config, warehouse))
+    for version in sorted({file.partition for file in vectors.snapshot().files}):
+        _swap(report, vectors, functools.partial(_prune_vectors, spark, config, warehouse, version, horizon))
+    for table, partition, schema in [
+        (events, "ledger", LEDGER_SCHEMA),
+        (timelines, "ledger", LEDGER_SCHEMA),
+        (warehouse.erasures.table, "erasure", ERASURE_SCHEMA),
+    ]:
+        _swap(report, table, functools.partial(_join_files, table, partition, schema))
 
 
-def _scrub_events(spark: Spark, warehouse: Warehouse, not_before: int | None, report: UpkeepReport) -> None:
+def _swap(report: UpkeepReport, table: Table, prepare: Callable[[], Rewrite]) -> None:
+    """Commit a rewrite. If another job has replaced one of its files meanwhile, start it again."""
+    for _ in range(SWAP_ATTEMPTS):
+        change = prepare()
+        if not change.old or table.replace(change.old, change.new, change.relies_on, alters_rows=change.alters_rows):
+            report.files_rewritten += len(change.old)
+            report.files_written += len(change.new)
+            report.rows_dropped += sum(file.rows for file in change.old) - sum(file.rows for file in change.new)
+            return
+        log.info("Another job has replaced files of %s. Starting on it again.", table.uri)
+    raise TransientError(f"Upkeep did not finish: other jobs kept replacing files of {table.uri}. Run it again.")
+
+
+def _compact_timelines(spark: Spark, config: Config, warehouse: Warehouse, not_before: int | None) -> Rewrite:
+    pinned = warehouse.timelines.pin()
+    keep = RowFilter(pinned.ledger.withdrawn, pinned.erasures, not_before)
+    # A file without its span of time is read by every daily refresh, so those of release 0.1.0 are rewritten once.
+    merged = {file for file in pinned.files if file.last_at is None}
+    merged.update(*compaction.crowded_tiers(pinned.files, overlap=2, count=config.storage.buckets))
+    filtered = _filter_files(spark, [file for file in pinned.files if file not in merged], keep.alters, keep)
+    return Rewrite(
+        [*merged, *filtered.old], [*merge_files(spark, config, warehouse, list(merged), keep), *filtered.new]
+    )
+
+
+def _scrub_events(spark: Spark, warehouse: Warehouse, not_before: int | None) -> Rewrite:
     """Withdrawn deliveries stay here: this table is the record of what arrived."""
-    table, erasures = warehouse.events.table, warehouse.erasures.load()
-    snapshot, keep = table.snapshot(), _keeper(pa.array([], pa.int64()), erasures, not_before)
-    tasks: list[tuple[DataFile, Change]] = []
-    if len(erasures.rows) or not_before is not None:
-        tasks += [(file, keep) for file in _changed_by(spark, keep, snapshot.of("event"))]
-    if len(erasures.rows):
-        scrub = functools.partial(_scrub_rejects, erasures)
-        tasks += [(file, scrub) for file in _changed_by(spark, scrub, snapshot.of("reject"), ["value"])]
-    rewritten = spark.map(lambda task: rewrite(*task), tasks, sum(file.size for file, _ in tasks))
-    report.swap(table, [file for file, _ in tasks], [file for files in rewritten for file in files])
+    snapshot, erasures = warehouse.events.table.snapshot(), warehouse.erasures.load()
+    keep, scrub = RowFilter(pa.array([], pa.int64()), erasures, not_before), functools.partial(_scrub_rejects, erasures)
+
+    def needs_scrubbing(file: DataFile) -> bool:
+        with file.open() as source:
+            batches = source.iter_batches(columns=["slot", "user", "value"])
+            return any(not scrub(rows).equals(rows) for rows in map(pa.table, batches))
+
+    events = _filter_files(spark, snapshot.of("event") if erasures.rows or not_before else [], keep.alters, keep)
+    rejects = _filter_files(spark, snapshot.of("reject") if erasures.rows else [], needs_scrubbing, scrub)
+    return Rewrite([*events.old, *rejects.old], [*events.new, *rejects.new], alters_rows=True)
 
 
 def _scrub_rejects(erasures: Erasures, rejects: pa.Table) -> pa.Table:
@@ -98,68 +138,36 @@ def _scrub_rejects(erasures: Erasures, rejects: pa.Table) -> pa.Table:
     return rejects.set_column(rejects.column_names.index("value"), "value", values)
 
 
-def _prune_vectors(spark: Spark, config: Config, warehouse: Warehouse, now: datetime, report: UpkeepReport) -> None:
-    vectors, erasures, retired_at = warehouse.vectors, warehouse.erasures.load(), warehouse.rollout.state().retired_at
-    snapshot = vectors.table.snapshot()
-    for version in sorted({file.partition for file in snapshot.files}):
-        files = snapshot.of(version)
-        # A retired version is kept for a while, for a cheap rollback, and for as long as one is writing to it.
-        if (
-            version in retired_at
-            and max(retired_at[version], _last_write(warehouse, version)) < now - config.storage.vacuum_after
-        ):
-            report.swap(vectors.table, files, [])
-            continue
-        prune = functools.partial(_winners, vectors.folder(version), erasures, now - config.redis.expiry)
-        tasks = [
-            (inside, bucket) for bucket in slots.split(config.storage.buckets) if (inside := within(files, bucket))
-        ]
-        pruned = spark.map(prune, tasks, sum(file.size for file in files))
-        report.swap(vectors.table, files, [file for written in pruned for file in written])
+def _filter_files(
+    spark: Spark, files: Sequence[DataFile], alters: Callable[[DataFile], bool], change: Callable[[pa.Table], pa.Table]
+) -> Rewrite:
+    """A changed copy of each file that `change` alters."""
+    copies = spark.map(lambda file: rewrite(file, change) if alters(file) else [file], files, size_of(files))
+    changed = {file: copy for file, copy in zip(files, copies, strict=True) if copy != [file]}
+    return Rewrite(list(changed), [file for copy in changed.values() for file in copy])
 
 
-def _winners(
-    folder: Folder, erasures: Erasures, lapsed: datetime, task: tuple[list[DataFile], slots.Ranges]
-) -> list[DataFile]:
-    def whole(rows: pa.Table) -> pa.Table:
-        rows = without_lapsed(current(rows, erasures), lapsed)
-        states = pc.replace_substring(rows["state"], "renewed", "encoded")
-        return rows.set_column(rows.column_names.index("state"), "state", states)
-
-    files, bucket = task
-    return folder.write(
-        whole(rows) for (rows,) in scan((files, VECTOR_SCHEMA), ranges=bucket, chunk_rows=VECTOR_CHUNK_ROWS)
-    )
+def _prune_vectors(spark: Spark, config: Config, warehouse: Warehouse, version: str, horizon: datetime) -> Rewrite:
+    files, erasures = warehouse.vectors.table.snapshot().of(version), warehouse.erasures.load()
+    retired_at = warehouse.rollout.state().retired_at.get(version)
+    # A retired version is kept for a while, for a cheap rollback, and for as long as a shard is writing to it.
+    if retired_at and max(retired_at, _last_write(warehouse, version)) < horizon:
+        return Rewrite(files, [])
+    buckets, size = compaction.buckets(files, config.storage.buckets), size_of(files)
+    chosen = pruning.worth_pruning(files, spark.map(functools.partial(pruning.file_usage, erasures), buckets, size))
+    lapsed = datetime.now(UTC) - config.redis.expiry
+    prune = functools.partial(pruning.prune, warehouse.vectors.folder(version), set(chosen), erasures, lapsed)
+    pruned = spark.map(prune, buckets if chosen else [], size)
+    return Rewrite(chosen, [file for written in pruned for file in written], relies_on=files)
 
 
 def _last_write(warehouse: Warehouse, version: str) -> datetime:
     """By an encode, whose files are labelled with their cutoff; upkeep's own do not count."""
     folder = warehouse.vectors.folder(version)
-    written = (
-        info.mtime for info in storage.listing(f"{folder.table}/{folder.partition}") if info.base_name[0].isdigit()
-    )
+    written = (info.mtime for info in storage.listing(f"{folder.table}/{folder.name}") if info.base_name[0].isdigit())
     return max(written, default=datetime.min.replace(tzinfo=UTC))
 
 
-def _join_files(table: Table, partition: str, schema: pa.Schema, report: UpkeepReport) -> None:
-    if len(files := table.snapshot().of(partition)) > 1:
-        rows = read_all(files, schema)
-        report.swap(table, files, table.folder(partition, schema).write([rows.sort_by(schema.names[0])]))
-
-
-def _keeper(withdrawn: pa.Array, erasures: Erasures, not_before: int | None) -> Change:
-    return functools.partial(standing, withdrawn=withdrawn, erasures=erasures, not_before=not_before)
-
-
-def _changed_by(
-    spark: Spark, change: Change, files: Sequence[DataFile], more: Sequence[str] = ("timestamp",)
-) -> list[DataFile]:
-    """The files that `change` would alter, found from a few narrow columns."""
-
-    def is_altered(file: DataFile) -> bool:
-        with file.open() as source:
-            batches = source.iter_batches(columns=["slot", "user", "delivery", *more])
-            return any(not change(rows).equals(rows) for rows in map(pa.table, batches))
-
-    verdicts = spark.map(is_altered, files, sum(file.size for file in files))
-    return [file for file, altered in zip(files, verdicts, strict=True) if altered]
+def _join_files(table: Table, partition: str, schema: pa.Schema) -> Rewrite:
+    files = table.snapshot().of(partition)
+    return Rewrite(files, compaction.join(table, files, schema)) if len(files) > 1 else Rewrite()

@@ -3,12 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import islice
+
+import numpy as np
 
 from longhist.jobs.config import Config
 from longhist.jobs.errors import JobError, UsageError
 from longhist.jobs.redis_connection import safe_now
 from longhist.jobs.warehouse import Warehouse
-from longhist.model.inputs.history import to_micros
+from longhist.jobs.warehouse.parquet import scan
+from longhist.jobs.warehouse.vectors import HEADER_SCHEMA, VECTOR_CHUNK_ROWS, highest_rows
+from longhist.model.inputs.history import from_micros, micros_of, to_micros
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,21 @@ def check_cutoff(config: Config, warehouse: Warehouse, cutoff: datetime | None, 
             f"The cutoff {cutoff.isoformat()} is inside the lag. "
             f"The latest allowed is now minus the lag, {latest.isoformat(timespec='seconds')}."
         )
+
+
+def refuse_past_cutoff(warehouse: Warehouse, run: Run) -> None:
+    """A vector never replaces one with a later cutoff, so such a run would do nothing. It judges by a sample."""
+    for version, cutoff in run.cutoffs.items():
+        lag = warehouse.models.manifest(version).lag
+        files = warehouse.vectors.files(version, to_micros(datetime.now(UTC) - lag))
+        for (rows,) in islice(scan((files, HEADER_SCHEMA), chunk_rows=VECTOR_CHUNK_ROWS), 1):
+            stored = np.sort(micros_of(rows["cutoff"].take(highest_rows(rows)[0])))
+            if len(stored) and cutoff < (median := stored[(len(stored) - 1) // 2]):
+                raise UsageError(
+                    f"Most vectors of {version} have a cutoff of {from_micros(median).isoformat()} or later, and an "
+                    f"earlier one never replaces them: the cutoff {from_micros(cutoff).isoformat()} would do nothing. "
+                    "For vectors as they were served at some time, use `longhist vectors --at`."
+                )
 
 
 def served_versions(warehouse: Warehouse) -> list[str]:

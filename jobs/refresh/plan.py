@@ -1,6 +1,5 @@
 """`plan`: pin a run for its shards, and deal them equal numbers of tokens."""
 
-import heapq
 import json
 import re
 import uuid
@@ -14,6 +13,7 @@ import numpy as np
 from longhist.jobs import storage
 from longhist.jobs.config import Config
 from longhist.jobs.errors import UsageError
+from longhist.jobs.packing import pack
 from longhist.jobs.refresh.cutoffs import Run
 from longhist.jobs.refresh.encode import EncodeReport, Parts
 from longhist.jobs.refresh.triage import histories_at, triage
@@ -100,12 +100,8 @@ def _deal(weights: Iterable[tuple[Ints, Ints]], count: int) -> list[slots.Ranges
         return [[] for _ in range(count)]
     inner = np.searchsorted(below, np.linspace(0, below[-1], count * PIECES_PER_SHARD + 1)[1:-1])
     edges = [0, *np.unique(inner[below[inner] < below[-1]]).tolist(), len(bins)]
-    shards: list[tuple[int, int, list[tuple[int, int]]]] = [(0, index, []) for index in range(count)]
-    for start, end in sorted(pairwise(edges), key=lambda piece: below[piece[0]] - below[piece[1]]):
-        load, index, ranges = shards[0]
-        piece = (start << BIN_BITS, end << BIN_BITS)
-        heapq.heapreplace(shards, (load + int(below[end] - below[start]), index, [*ranges, piece]))
-    return [sorted(ranges) for _, _, ranges in sorted(shards, key=lambda shard: shard[1])]
+    pieces = [(start << BIN_BITS, end << BIN_BITS) for start, end in pairwise(edges)]
+    return [sorted(pieces[piece] for piece in shard) for shard in pack(np.diff(below[edges]).tolist(), count)]
 
 
 def _file(warehouse: Warehouse, name: str) -> str:

@@ -23,11 +23,10 @@ from longhist.jobs.warehouse.vectors import (
     VECTOR_CHUNK_ROWS,
     VECTOR_SCHEMA,
     current,
-    cutoff_of,
     halves_of,
     without_lapsed,
 )
-from longhist.model.inputs.history import Ints, micros_of, to_micros
+from longhist.model.inputs.history import Ints, micros_of
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +47,7 @@ def publish(
     outcomes: Counter[Outcome] = Counter()
     with connect(config, warehouse) as writer:
         announce(writer, warehouse)
-        outcomes[Outcome.INSIDE_LAG] = _commit_staged(warehouse, writer.now())
+        outcomes[Outcome.INSIDE_LAG] = warehouse.commit_staged(writer.now())
         for version in versions:
             try:
                 outcomes += _publish_version(config, warehouse, writer, version, ranges)
@@ -62,21 +61,11 @@ def publish(
     return PublishReport(outcomes[Outcome.WRITTEN], outcomes[Outcome.STALE], sum(refusals.values()), failures)
 
 
-def _commit_staged(warehouse: Warehouse, now: datetime) -> int:
-    """Rows from a clock that ran fast would outrank every honest run, so they are dropped. Returns their number."""
-    staged = warehouse.vectors.staged()
-    lags = {version: warehouse.models.manifest(version).lag for version in {file.partition for file in staged}}
-    early = [file for file in staged if cutoff_of(file) > to_micros(now - lags[file.partition])]
-    warehouse.vectors.unstage(early)
-    warehouse.vectors.commit([file for file in staged if file not in early])
-    return sum(file.rows for file in early)
-
-
 def _publish_version(
     config: Config, warehouse: Warehouse, writer: StoreWriter, version: str, ranges: slots.Ranges | None
 ) -> Counter[Outcome]:
+    warehouse.compact_vectors(version)
     erasures = warehouse.erasures.load()
-    warehouse.vectors.gather_small_files(version, erasures)
     lapsed = datetime.now(UTC) - config.redis.expiry
 
     def send_all(target: VersionWriter, ranges: slots.Ranges) -> Counter[Outcome]:

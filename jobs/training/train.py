@@ -8,7 +8,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 
 import torch
@@ -113,7 +113,7 @@ def _train(
         processes,
     ]
     workspace = Workspace(warehouse, hashlib.sha256(json.dumps(asked, default=str).encode()).hexdigest()[:16])
-    if rank == 0 and not workspace.pins(not_before=datetime.now(UTC) - config.storage.vacuum_after):
+    if rank == 0 and not workspace.can_resume():
         pinned = warehouse.timelines.pin()
         workspace.pin(pinned.version, corpus.survey(pinned, manifest, until))
     if processes > 1:

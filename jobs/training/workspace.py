@@ -29,18 +29,21 @@ CHECKPOINT_SECONDS = 60
 class Workspace:
     def __init__(self, warehouse: Warehouse, name: str) -> None:
         self._uri = f"{warehouse.uri}/training/{name}"
+        self._warehouse, self._opened_at = warehouse, datetime.now(UTC)
         self._pins, self._checkpoint = f"{self._uri}/pins.json", f"{self._uri}/checkpoint.safetensors"
         self.logs = f"{self._uri}/tensorboard"
 
-    def pins(self, not_before: datetime) -> bool:
-        """Whether there is a checkpoint to resume, on timelines that upkeep cannot have removed yet."""
+    def can_resume(self) -> bool:
+        """Whether there is a recent checkpoint, and the timelines that it was made from."""
         if not (storage.exists(self._pins) and storage.exists(self._checkpoint)):
             return False
-        return datetime.fromisoformat(json.loads(storage.read_bytes(self._pins))["at"]) > not_before
+        files, path = storage.locate(self._checkpoint)
+        is_recent = self._opened_at - files.get_file_info(path).mtime < self._warehouse.pins.resumable_for
+        return is_recent and self._warehouse.timelines.can_read(self.pinned()[0])
 
     def pin(self, timelines_version: int, extent: Extent) -> None:
         storage.delete(self._checkpoint)
-        pins = {"at": datetime.now(UTC), "timelines_version": timelines_version, "extent": asdict(extent)}
+        pins = {"at": self._opened_at, "timelines_version": timelines_version, "extent": asdict(extent)}
         storage.write_bytes(self._pins, json.dumps(pins, default=datetime.isoformat).encode())
 
     def pinned(self) -> tuple[int, Extent]:
@@ -73,7 +76,11 @@ class Workspace:
             if not is_first:
                 yield checkpoint, lambda *_: None
                 return
-            with _Display(local / "tensorboard" / manifest.model_version, recipe, extent.tokens) as display:
+            since = datetime.fromisoformat(json.loads(storage.read_bytes(self._pins))["at"])
+            with (
+                self._warehouse.pins.hold("train", since, resumable=True),
+                _Display(local / "tensorboard" / manifest.model_version, recipe, extent.tokens) as display,
+            ):
                 yield checkpoint, display.show
             upload()
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -10,8 +11,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from longhist.featurestore import digest
-from longhist.jobs.warehouse import slots
-from longhist.jobs.warehouse.parquet import read_all
+from longhist.jobs.warehouse import compaction, slots
+from longhist.jobs.warehouse.parquet import scan
 from longhist.jobs.warehouse.table import Table, columns
 from longhist.model.inputs.history import TIME, micros_of
 
@@ -22,15 +23,15 @@ ERASURE_SCHEMA = pa.schema({"slot": pa.int64(), "digest": pa.binary(), "erased_a
 class Erasures:
     rows: pa.Table  # each user's latest
 
-    @property
+    @cached_property
     def ranges(self) -> slots.Ranges:
-        return [(slot, slot + 1) for slot in np.unique(self.rows["slot"]).tolist()]
+        """Where forgotten users' rows can be."""
+        return slots.only(self.rows["slot"])
 
     def cover(self, rows: pa.Table, time: str | None = "timestamp") -> NDArray[np.bool_]:
         """Which rows belong to a forgotten user, and have no `time` that is later than the erasure."""
-        covered = np.zeros(len(rows), bool)
-        suspects = np.flatnonzero(pc.is_in(rows["slot"], self.rows["slot"])) if len(self.rows) else ()
-        if len(suspects):
+        covered, slot = np.zeros(len(rows), bool), np.asarray(rows["slot"], np.int64)
+        if len(suspects := np.flatnonzero(slots.overlap(self.ranges, slot, slot))):
             users = pc.fill_null(rows["user"].take(suspects), "").combine_chunks().dictionary_encode()
             digests = pa.array(map(digest, users.dictionary.to_pylist()), pa.binary())
             erased_at = self.rows["erased_at"].take(pc.index_in(digests, self.rows["digest"])).take(users.indices)
@@ -47,11 +48,14 @@ class ErasuresTable:
     def __init__(self, warehouse: str) -> None:
         self.table = Table(f"{warehouse}/erasures", "kind", columns(ERASURE_SCHEMA, partition_by="kind"))
 
-    def load(self) -> Erasures:
-        rows = read_all(self.table.snapshot().files, ERASURE_SCHEMA).sort_by([("erased_at", "descending")])
+    def load(self, ranges: slots.Ranges = slots.ALL) -> Erasures:
+        """Those of the users in `ranges`."""
+        chunks = [rows for (rows,) in scan((self.table.snapshot().files, ERASURE_SCHEMA), ranges=ranges)]
+        rows = pa.concat_tables([ERASURE_SCHEMA.empty_table(), *chunks]).sort_by([("erased_at", "descending")])
         return Erasures(rows.take(pc.index_in(pc.unique(rows["digest"]), rows["digest"])))
 
     def add(self, users: Sequence[str], at: datetime) -> Erasures:
         rows = pa.table([slots.of(users), list(map(digest, users)), [at] * len(users)], schema=ERASURE_SCHEMA)
         self.table.commit(self.table.folder("erasure", ERASURE_SCHEMA).write([rows.sort_by("slot")]))
+        compaction.join_crowded(self.table, "erasure", ERASURE_SCHEMA)
         return Erasures(rows)

@@ -39,14 +39,16 @@ class EventsTable:
     def ledger(self) -> Ledger:
         return ledger_of(self.table.snapshot())
 
-    def rejects(self) -> pa.Table:
-        return read_all(self.table.snapshot().of("reject"), REJECT_SCHEMA)
-
     def append(self, batch: str, files: Sequence[DataFile], deliveries: Sequence[Delivery]) -> None:
         """`files` are labelled with `batch`, which is how `merge` finds them."""
         if deliveries:
             entries = self.table.folder("ledger", LEDGER_SCHEMA).write([Ledger.rows_for(deliveries, batch)])
             self.table.commit([*files, *entries])
+
+
+def copy_columns(*names: str) -> pa.Schema:
+    """For a scan of only these columns, and the slot."""
+    return pa.schema(map(COPY_SCHEMA.field, ("slot", *names)))
 
 
 def ledger_of(snapshot: Snapshot) -> Ledger:

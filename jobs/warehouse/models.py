@@ -47,6 +47,7 @@ class Models:
         for file in folder.iterdir():
             if file.name != MANIFEST_FILE:
                 fs.copy_files(str(file.absolute()), f"{path}/{file.name}", destination_filesystem=files)
+                storage.sync(f"{uri}/{file.name}")
         storage.write_bytes(f"{uri}/{MANIFEST_FILE}", (folder / MANIFEST_FILE).read_bytes())
         return manifest
 

@@ -8,15 +8,20 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from longhist.jobs.errors import JobError
-from longhist.jobs.storage import locate
+from longhist.jobs.errors import JobError, TransientError
+from longhist.jobs.storage import locate, sync
 from longhist.jobs.warehouse import slots
+from longhist.model.inputs.history import HOUR, Ints
 
 CHUNK_ROWS = 1 << 17
-ROW_GROUP_ROWS = 1 << 15
-ROW_GROUP_BYTES = 16 << 20
+CHUNK_BYTES = 64 << 20
+# A row group is the least that can be read, so it is what reading one user costs.
+ROW_GROUP_ROWS = 1 << 13
+ROW_GROUP_BYTES = 2 << 20
+MAX_GROUPS_PER_READ = 4
 REPETITIVE = ["user", "surface", "page", "device", "position", "delivery", "item_id", "text", "file", "reason", "state"]
 
 
@@ -28,6 +33,9 @@ class DataFile:
     rows: int
     first_slot: int
     last_slot: int
+    # For events: whole hours that enclose every timestamp and click. Release 0.1.0 did not record them.
+    first_at: int | None = None
+    last_at: int | None = None
 
     @property
     def uri(self) -> str:
@@ -35,6 +43,7 @@ class DataFile:
 
     @property
     def partition(self) -> str:
+        """The value of the table's partition column: a kind of row, or a model version."""
         return self.path.partition("/")[0].partition("=")[2]
 
     @property
@@ -42,13 +51,14 @@ class DataFile:
         return self.path.partition("/")[2].partition("-")[0]
 
     @contextlib.contextmanager
-    def open(self) -> Iterator[pq.ParquetFile]:
+    def open(self, footer: pq.FileMetaData | None = None) -> Iterator[pq.ParquetFile]:
         files, path = locate(self.uri)
         try:
             with files.open_input_file(path) as stream:
-                yield pq.ParquetFile(stream, pre_buffer=False, page_checksum_verification=True)
+                yield pq.ParquetFile(stream, metadata=footer, pre_buffer=True, page_checksum_verification=True)
         except FileNotFoundError:
-            raise JobError(f"{self.uri} is gone. If upkeep removed it while this job ran, run the job again.") from None
+            advice = "If upkeep removed it while this job ran, run the job again."
+            raise TransientError(f"{self.uri} is gone. {advice}") from None
         except pa.ArrowInvalid as error:
             raise JobError(f"{self.uri} is damaged ({error}). Restore it from a copy.") from None
 
@@ -62,7 +72,7 @@ class Folder:
     """Where one partition's files go. They are no part of the table until they are committed."""
 
     table: str
-    partition: str  # as in "kind=event"
+    name: str  # such as "kind=event"
     schema: pa.Schema
     label: str = "part"
 
@@ -77,10 +87,11 @@ class Folder:
 class FileWriter:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._path = f"{folder.partition}/{folder.label}-{uuid.uuid4().hex}.parquet"
+        self._path = f"{folder.name}/{folder.label}-{uuid.uuid4().hex}.parquet"
         self._writer: pq.ParquetWriter | None = None
         self._held: list[pa.Table] = []
         self._rows, self._first, self._last = 0, slots.SLOTS - 1, 0
+        self._times: list[int] = []
 
     def add(self, rows: pa.Table) -> None:
         if not len(rows):
@@ -98,14 +109,19 @@ class FileWriter:
         if self._writer is None:
             return []
         self._writer.close()
-        files, path = locate(f"{self._folder.table}/{self._path}")
-        span = sorted([self._first, self._last])  # all slots, for a file that has none
-        return [DataFile(self._folder.table, self._path, files.get_file_info(path).size, self._rows, *span)]
+        sync(uri := f"{self._folder.table}/{self._path}")
+        files, path = locate(uri)
+        first, last = sorted([self._first, self._last])  # all slots, for a file that has none
+        hours = (min(self._times) // HOUR * HOUR, (max(self._times) // HOUR + 1) * HOUR) if self._times else ()
+        size = files.get_file_info(path).size
+        return [DataFile(self._folder.table, self._path, size, self._rows, first, last, *hours)]
 
     def _flush(self) -> None:
         if not self._held:
             return
         rows, self._held = pa.concat_tables(self._held), []
+        for name in {"timestamp", "clicked_at"}.intersection(rows.column_names):
+            self._times += [time.value for time in pc.min_max(rows[name]).values() if time.is_valid]
         if self._writer is None:
             files, path = locate(f"{self._folder.table}/{self._path}")
             files.create_dir(path.rpartition("/")[0])
@@ -127,6 +143,10 @@ def read_all(files: Iterable[DataFile], schema: pa.Schema) -> pa.Table:
     return pa.concat_tables([schema.empty_table(), *(file.read(schema.names) for file in files)])
 
 
+def size_of(files: Iterable[DataFile]) -> int:
+    return sum(file.size for file in files)
+
+
 def rewrite(file: DataFile, change: Callable[[pa.Table], pa.Table]) -> list[DataFile]:
     """A changed copy of `file`, beside it."""
     with file.open() as source:
@@ -137,33 +157,37 @@ def rewrite(file: DataFile, change: Callable[[pa.Table], pa.Table]) -> list[Data
 def scan(
     *sides: tuple[Sequence[DataFile], pa.Schema], ranges: slots.Ranges = slots.ALL, chunk_rows: int = CHUNK_ROWS
 ) -> Iterator[list[pa.Table]]:
-    """Chunks of whole slots in rising order, with one table for each side. Within a chunk, rows are in no order."""
-    runs = [(side, file) for side, (files, _) in enumerate(sides) for file in within(files, ranges)]
-    depth = sum(file.last_slot - file.first_slot + 1 for _, file in runs) / slots.SLOTS
-    batch_rows = int(np.clip(chunk_rows / max(depth, 4), 512, ROW_GROUP_ROWS))
-    # Each file has given all its rows below its frontier, so all rows below the lowest frontier are here.
+    """Chunks of whole slots in rising order, with one table for each side. Within a chunk, rows are in no order.
+
+    However many files there are, one is open at a time.
+    """
+    ranges = slots.as_array(ranges)
+    inputs = [(side, file) for side, (files, _) in enumerate(sides) for file in within(files, ranges)]
+    overlap = sum(file.last_slot - file.first_slot + 1 for _, file in inputs) / slots.SLOTS
+    rows_per_read = int(chunk_rows / max(overlap, 4))
+    # Each file has given all its rows below its frontier, so all rows below the lowest frontier have been read.
     frontiers = [
-        (file.first_slot, number, side, _batches(file, sides[side][1], ranges, batch_rows))
-        for number, (side, file) in enumerate(runs)
+        (file.first_slot, number, side, _pieces(file, sides[side][1], ranges, rows_per_read))
+        for number, (side, file) in enumerate(inputs)
     ]
     heapq.heapify(frontiers)
     held: list[tuple[int, pa.RecordBatch]] = []
-    fresh = 0
+    new_rows = new_bytes = 0
     while frontiers:
-        _, number, side, batches = heapq.heappop(frontiers)
-        if (batch := next(batches, None)) is not None:
-            held.append((side, batch))
-            fresh += len(batch)
-            heapq.heappush(frontiers, (batch["slot"][-1].as_py(), number, side, batches))
-        if fresh >= chunk_rows or not frontiers:
+        _, number, side, pieces = heapq.heappop(frontiers)
+        if (piece := next(pieces, None)) is not None:
+            held.append((side, piece))
+            new_rows, new_bytes = new_rows + len(piece), new_bytes + piece.get_total_buffer_size()
+            heapq.heappush(frontiers, (piece["slot"][-1].as_py(), number, side, pieces))
+        if new_rows >= chunk_rows or new_bytes >= CHUNK_BYTES or not frontiers:
             bound = frontiers[0][0] if frontiers else slots.SLOTS
-            cuts = [(side, batch, int(np.searchsorted(batch["slot"], bound))) for side, batch in held]
-            held, fresh = [(side, batch[cut:]) for side, batch, cut in cuts if cut < len(batch)], 0
-            if any(cut for _, _, cut in cuts):
-                yield [
-                    pa.Table.from_batches([batch[:cut] for owner, batch, cut in cuts if owner == side and cut], schema)
-                    for side, (_, schema) in enumerate(sides)
-                ]
+            chunk: list[list[pa.RecordBatch]] = [[] for _ in sides]
+            cuts = [(side, piece, int(np.searchsorted(piece["slot"], bound))) for side, piece in held]
+            for side, piece, cut in cuts:
+                chunk[side] += [piece[:cut]] if cut else []
+            held, new_rows, new_bytes = [(side, piece[cut:]) for side, piece, cut in cuts if cut < len(piece)], 0, 0
+            if any(chunk):
+                yield [pa.Table.from_batches(parts, schema) for parts, (_, schema) in zip(chunk, sides, strict=True)]
 
 
 def within(files: Sequence[DataFile], ranges: slots.Ranges) -> list[DataFile]:
@@ -171,17 +195,23 @@ def within(files: Sequence[DataFile], ranges: slots.Ranges) -> list[DataFile]:
     return [file for file, wanted in zip(files, slots.overlap(ranges, first, last), strict=True) if wanted]
 
 
-def _batches(file: DataFile, schema: pa.Schema, ranges: slots.Ranges, rows: int) -> Iterator[pa.RecordBatch]:
+def _pieces(file: DataFile, schema: pa.Schema, ranges: Ints, rows_per_read: int) -> Iterator[pa.RecordBatch]:
+    """The file's rows within `ranges`, a few row groups at a time. It is closed between them."""
     with file.open() as source:
-        # The slot is every file's first column.
-        spans = [source.metadata.row_group(group).column(0).statistics for group in range(source.num_row_groups)]
-        first, last = np.array([(span.min, span.max) for span in spans], np.int64).T
-        for group in np.flatnonzero(slots.overlap(ranges, first, last)).tolist():
-            for batch in source.iter_batches(rows, [group], schema.names):
-                slot = np.asarray(batch["slot"])
-                wanted = slots.overlap(ranges, slot, slot)
-                if wanted.any():
-                    yield (batch if wanted.all() else batch.filter(wanted)).cast(schema)
+        footer = source.metadata
+    # The slot is every file's first column.
+    spans = [footer.row_group(group).column(0).statistics for group in range(footer.num_row_groups)]
+    first, last = np.array([(span.min, span.max) for span in spans], np.int64).T
+    groups = np.flatnonzero(slots.overlap(ranges, first, last)).tolist()
+    step = int(np.clip(rows_per_read * len(spans) // footer.num_rows, 1, MAX_GROUPS_PER_READ))
+    for start in range(0, len(groups), step):
+        with file.open(footer) as source:
+            rows = source.read_row_groups(groups[start : start + step], schema.names)
+        for batch in rows.to_batches():
+            slot = np.asarray(batch["slot"])
+            wanted = slots.overlap(ranges, slot, slot)
+            if wanted.any():
+                yield (batch if wanted.all() else batch.filter(wanted)).cast(schema)
 
 
 def _leaves(schema: pa.Schema) -> list[str]:

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from longhist.model.inputs.history import Ints
 
 SLOTS = 1 << 32
 
-Ranges = Sequence[tuple[int, int]]
-"""Sorted and disjoint; each includes its start but not its end."""
+Ranges = Sequence[tuple[int, int]] | Ints
+"""Pairs of a start, which is included, and an end, which is not. They are sorted and disjoint."""
 
 ALL: Ranges = ((0, SLOTS),)
 
@@ -22,7 +22,13 @@ def of(users: Iterable[str]) -> Ints:
 
 
 def around(users: Iterable[str]) -> Ranges:
-    return [(slot, slot + 1) for slot in np.unique(of(users)).tolist()]
+    return only(of(users))
+
+
+def only(slots: ArrayLike) -> Ints:
+    """The ranges that hold these slots and no others."""
+    starts = np.unique(np.asarray(slots, np.int64))
+    return np.stack([starts, starts + 1]).T
 
 
 def split(parts: int) -> list[Ranges]:
@@ -30,13 +36,21 @@ def split(parts: int) -> list[Ranges]:
     return [[edges] for edges in pairwise(-(-SLOTS * part // parts) for part in range(parts + 1))]
 
 
+def as_array(ranges: Ranges) -> Ints:
+    """One row for each range. The functions below take this form without copying it."""
+    return np.asfortranarray(np.asarray(ranges, np.int64).reshape(-1, 2))
+
+
 def overlap(ranges: Ranges, first: Ints, last: Ints) -> NDArray[np.bool_]:
     """Whether each span from `first` to `last`, both included, has a slot in `ranges`."""
-    starts, ends = np.array([*ranges, (SLOTS, SLOTS)], np.int64).T
-    return np.asarray(starts[np.searchsorted(ends, first, side="right")] <= last)
+    starts, ends = as_array(ranges).T
+    if not len(starts):
+        return np.zeros(len(first), bool)
+    nearest = np.searchsorted(ends, first, side="right")
+    return np.asarray((nearest < len(starts)) & (starts.take(nearest, mode="clip") <= last))
 
 
 def share_below(ranges: Ranges, slot: int) -> float:
     """How much of `ranges` a scan that has reached `slot` has covered."""
-    starts, ends = np.array(ranges, np.int64).T
+    starts, ends = as_array(ranges).T
     return float((np.clip(slot, starts, ends) - starts).sum() / (ends - starts).sum())

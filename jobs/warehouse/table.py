@@ -2,24 +2,28 @@
 
 import contextlib
 import json
-import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import UTC, datetime
 from urllib.parse import unquote
 
 import pyarrow as pa
-from deltalake import CommitProperties, DeltaTable
+from deltalake import CommitProperties, DeltaTable, PostCommitHookProperties
 from deltalake.exceptions import CommitFailedError, DeltaError
 from deltalake.transaction import AddAction, RemoveAction
 
-from longhist.jobs.errors import JobError
-from longhist.jobs.storage import exists
+from longhist.jobs import storage
+from longhist.jobs.errors import JobError, TransientError
+from longhist.jobs.warehouse import slots
 from longhist.jobs.warehouse.parquet import DataFile, Folder
+from longhist.model.inputs.history import from_micros, to_micros
 
 FORMAT_VERSION = 1
 FORMAT_PROPERTY = "longhist.formatVersion"
+COMMIT_ATTEMPTS = 200
+MIN_LOG_DAYS = 30  # Delta's default
+KEEP_THE_LOG = PostCommitHookProperties(cleanup_expired_logs=False)  # upkeep trims it, since it knows what is pinned
 
 
 @dataclass(frozen=True)
@@ -45,56 +49,72 @@ class Table:
         if version == -1 or not self._exists():
             return Snapshot(-1, [])
         with self._plain_errors():
-            table = self._open(version)
-            adds = pa.table(table.get_add_actions(flatten=True)).to_pylist() if table.file_uris() else []
-        files = [
-            DataFile(
-                self.uri,
-                unquote(add["path"]),
-                add["size_bytes"],
-                add["num_records"],
-                add.get("min.slot") or 0,
-                add.get("max.slot") or 0,
-            )
-            for add in adds
-        ]
-        return Snapshot(table.version(), sorted(files, key=lambda file: (file.first_slot, file.path)))
+            return self._snapshot(self._open(version))
 
-    def commit(self, add: Sequence[DataFile], remove: Sequence[DataFile] = (), **notes: int) -> None:
-        """Appends never conflict with each other, nor with a rewrite of other files."""
-        now = int(time.time() * 1000)
-        actions: list[AddAction | RemoveAction] = [
-            AddAction(file.path, file.size, {self.partition_by: file.partition}, now, True, self._stats(file))
-            for file in add
-        ]
-        actions += [
-            RemoveAction(file.path, True, now, file.size, {self.partition_by: file.partition}) for file in remove
-        ]
-        properties = CommitProperties(custom_metadata=dict(notes), max_commit_retries=200)
+    def commit(
+        self,
+        add: Sequence[DataFile],
+        remove: Sequence[DataFile] = (),
+        *,
+        data_change: bool = True,
+        only_if: Callable[[Snapshot], bool] | None = None,
+    ) -> bool:
+        """Commit, unless `only_if` is false of the very version that it would follow. Returns whether it did."""
+        properties = CommitProperties(max_commit_retries=0 if only_if else COMMIT_ATTEMPTS)
         with self._plain_errors():
-            self._open_or_create().create_write_transaction(
-                actions, "append", self.schema, [self.partition_by], commit_properties=properties
-            )
+            table = self._open_or_create()
+            for _ in range(COMMIT_ATTEMPTS):
+                if only_if and not only_if(self._snapshot(table)):
+                    return False
+                read_version = table.version()
+                try:
+                    table.create_write_transaction(
+                        self._actions(add, remove, data_change),
+                        "append",
+                        self.schema,
+                        [self.partition_by],
+                        commit_properties=properties,
+                        post_commithook_properties=KEEP_THE_LOG,
+                    )
+                except CommitFailedError:
+                    table.update_incremental()
+                    if table.version() == read_version:  # so it was not a race that it lost
+                        raise
+                else:
+                    self._sync_log(read_version + 1)
+                    return True
+        raise TransientError(f"{self.uri}: other jobs committed first, {COMMIT_ATTEMPTS} times over. Run this again.")
 
-    def replace(self, old: Sequence[DataFile], new: Sequence[DataFile]) -> bool:
-        """Swap files for their rewrite, unless another upkeep has just done so."""
-        if not set(old) <= set(self.snapshot().files):
-            return False
-        try:
-            self.commit(new, old)
-        except JobError as error:
-            if not isinstance(error.__cause__, CommitFailedError):
-                raise
-            return False
-        return True
+    def replace(
+        self,
+        old: Sequence[DataFile],
+        new: Sequence[DataFile],
+        relies_on: Sequence[DataFile] = (),
+        *,
+        alters_rows: bool = False,
+    ) -> bool:
+        """Swap files for their rewrite, unless one of them, or of `relies_on`, is gone. Returns whether it did."""
+        paths = {file.path for file in [*old, *relies_on]}
+        drops_rows = sum(file.rows for file in old) != sum(file.rows for file in new)
+        return self.commit(
+            new,
+            old,
+            data_change=alters_rows or drops_rows,
+            only_if=lambda snapshot: paths <= {file.path for file in snapshot.files},
+        )
 
-    def vacuum(self, after: timedelta) -> int:
-        """Delete what left the table, or never joined it, longer ago than `after`."""
+    def trim_log(self, horizon: datetime) -> None:
+        """Drop old commits from the Delta log, but none that is needed to read the table as of `horizon`."""
         if not self._exists():
-            return 0
-        hours = after // timedelta(hours=1)
+            return
+        key, days = "delta.logRetentionDuration", max(MIN_LOG_DAYS, (datetime.now(UTC) - horizon).days + 1)
         with self._plain_errors():
-            return len(self._open().vacuum(hours, dry_run=False, enforce_retention_duration=False, full=True))
+            table = self._open()
+            if table.metadata().configuration.get(key, f"interval {MIN_LOG_DAYS} days") != f"interval {days} days":
+                table.alter.set_table_properties(
+                    {key: f"interval {days} days"}, post_commithook_properties=KEEP_THE_LOG
+                )
+            table.cleanup_metadata()
 
     def id(self) -> str:
         with self._plain_errors():
@@ -102,10 +122,11 @@ class Table:
 
     def _exists(self) -> bool:
         with self._plain_errors():
-            return exists(f"{self.uri}/_delta_log") and DeltaTable.is_deltatable(self.uri, delta_options())
+            has_log = storage.exists(f"{self.uri}/_delta_log")
+            return has_log and DeltaTable.is_deltatable(self.uri, storage.delta_options(self.uri))
 
     def _open(self, version: int | None = None) -> DeltaTable:
-        table = DeltaTable(self.uri, version=version, storage_options=delta_options())
+        table = DeltaTable(self.uri, version=version, storage_options=storage.delta_options(self.uri))
         found = table.metadata().configuration.get(FORMAT_PROPERTY)
         if found is None:
             raise JobError(f"{self.uri} is a Delta table that longhist did not write. Choose another warehouse.")
@@ -123,31 +144,71 @@ class Table:
                     self.schema,
                     partition_by=self.partition_by,
                     configuration={FORMAT_PROPERTY: str(FORMAT_VERSION)},
-                    storage_options=delta_options(),
+                    storage_options=storage.delta_options(self.uri),
                     commit_properties=CommitProperties(max_commit_retries=0),
                     raise_if_key_not_exists=False,
                 )
             except DeltaError:
                 if not self._exists():  # else another process created it first
                     raise
+            self._sync_log(0)
         return self._open()
 
+    def _snapshot(self, table: DeltaTable) -> Snapshot:
+        adds = pa.table(table.get_add_actions(flatten=True)).to_pylist() if table.file_uris() else []
+        files = [
+            DataFile(
+                self.uri,
+                unquote(add["path"]),
+                add["size_bytes"],
+                add["num_records"],
+                add.get("min.slot") or 0,
+                slots.SLOTS - 1 if add.get("max.slot") is None else add["max.slot"],
+                *(to_micros(add[bound]) for bound in ("min.timestamp", "max.timestamp") if add.get(bound)),
+            )
+            for add in adds
+        ]
+        return Snapshot(table.version(), sorted(files, key=lambda file: (file.first_slot, file.path)))
+
+    def _actions(
+        self, add: Sequence[DataFile], remove: Sequence[DataFile], data_change: bool
+    ) -> list[AddAction | RemoveAction]:
+        now, by = int(time.time() * 1000), self.partition_by
+        return [
+            *(AddAction(new.path, new.size, {by: new.partition}, now, data_change, self._stats(new)) for new in add),
+            *(RemoveAction(old.path, data_change, now, old.size, {by: old.partition}) for old in remove),
+        ]
+
     def _stats(self, file: DataFile) -> str:
-        # Only the slot: the log outlives erasures, so it must hold no id or text.
-        span = {"minValues": {"slot": file.first_slot}, "maxValues": {"slot": file.last_slot}}
-        return json.dumps({"numRecords": file.rows} | (span if "slot" in self.schema.names else {}))
+        # Only slots and whole hours: the log outlives erasures, so it must hold no id or text.
+        lowest: dict[str, object] = {}
+        highest: dict[str, object] = {}
+        if "slot" in self.schema.names:
+            lowest["slot"], highest["slot"] = file.first_slot, file.last_slot
+        if file.first_at is not None and file.last_at is not None:
+            lowest["timestamp"], highest["timestamp"] = (
+                from_micros(hour).isoformat() for hour in (file.first_at, file.last_at)
+            )
+        return json.dumps({"numRecords": file.rows, "minValues": lowest, "maxValues": highest, "tightBounds": False})
+
+    def _sync_log(self, version: int) -> None:
+        """From this version on, since an append that lost a race has taken a later one."""
+        if not storage.is_local(self.uri):
+            return
+        log = f"{self.uri}/_delta_log"
+        while storage.exists(f"{log}/{version:020}.json"):
+            for name in (f"{version:020}.json", f"{version:020}.checkpoint.parquet", "_last_checkpoint"):
+                with contextlib.suppress(FileNotFoundError):
+                    storage.sync(f"{log}/{name}")
+            version += 1
+        storage.sync(log)
 
     @contextlib.contextmanager
     def _plain_errors(self) -> Iterator[None]:
         try:
             yield
         except DeltaError as error:
-            raise JobError(f"{self.uri}: {error}") from error
-
-
-def delta_options() -> dict[str, str]:
-    """delta-rs reads the same AWS variables as pyarrow, but wants to be told that an http:// endpoint is meant."""
-    return {"allow_http": "true"} if os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://") else {}
+            raise TransientError(f"{self.uri}: {error}") from error
 
 
 def columns(*schemas: pa.Schema, partition_by: str) -> pa.Schema:

@@ -7,9 +7,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from longhist.jobs import storage
+from longhist.jobs.errors import JobError
 from longhist.jobs.warehouse import slots
 from longhist.jobs.warehouse.erasures import Erasures, ErasuresTable
-from longhist.jobs.warehouse.events import COPY_SCHEMA, ledger_of
+from longhist.jobs.warehouse.events import COPY_SCHEMA, copy_columns, ledger_of
 from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA, Ledger
 from longhist.jobs.warehouse.parquet import DataFile, scan
 from longhist.jobs.warehouse.table import Table, columns
@@ -38,8 +40,7 @@ class PinnedTimelines:
 
     def count_users(self) -> int:
         """At most: forgotten users count until upkeep has run."""
-        names = pa.schema([COPY_SCHEMA.field("slot"), COPY_SCHEMA.field("user")])
-        return sum(pc.count_distinct(rows["user"]).as_py() for (rows,) in scan((self.files, names)))
+        return sum(pc.count_distinct(rows["user"]).as_py() for (rows,) in scan((self.files, copy_columns("user"))))
 
     def of(self, users: Sequence[str]) -> Timelines:
         """Those of `users` who have events."""
@@ -60,11 +61,19 @@ class TimelinesTable:
         self.table = Table(f"{warehouse}/timelines", "kind", columns(COPY_SCHEMA, LEDGER_SCHEMA, partition_by="kind"))
         self._erasures, self._ads_surfaces = erasures, ads_surfaces
 
-    def pin(self, version: int | None = None) -> PinnedTimelines:
-        snapshot = self.table.snapshot(version)
+    def pin(self, version: int | None = None, ranges: slots.Ranges = slots.ALL) -> PinnedTimelines:
+        """With `ranges`, only those users' erasures are read, so only those users may be."""
+        snapshot, erasures = self.table.snapshot(version), self._erasures.load(ranges)
         return PinnedTimelines(
-            snapshot.version, snapshot.of("event"), ledger_of(snapshot), self._erasures.load(), self._ads_surfaces
+            snapshot.version, snapshot.of("event"), ledger_of(snapshot), erasures, self._ads_surfaces
         )
+
+    def can_read(self, version: int) -> bool:
+        """Whether upkeep has left all of this version's files."""
+        try:
+            return storage.all_exist([file.uri for file in self.table.snapshot(version).files])
+        except JobError:  # the log no longer reaches back to it
+            return False
 
 
 def standing(copies: pa.Table, withdrawn: pa.Array, erasures: Erasures, not_before: int | None = None) -> pa.Table:
@@ -74,6 +83,35 @@ def standing(copies: pa.Table, withdrawn: pa.Array, erasures: Erasures, not_befo
     if not_before is not None:
         copies = copies.filter(micros_of(copies["timestamp"]) >= not_before)
     return erasures.apply(copies)
+
+
+@dataclass(frozen=True)
+class RowFilter:
+    """`standing`, for a rewrite of files."""
+
+    withdrawn: pa.Array
+    erasures: Erasures
+    not_before: int | None = None
+
+    def __call__(self, copies: pa.Table) -> pa.Table:
+        return standing(copies, self.withdrawn, self.erasures, self.not_before)
+
+    def alters(self, file: DataFile) -> bool:
+        """Whether it would drop a row of `file`. It reads a few narrow columns, of the row groups that could tell."""
+
+        def read(*names: str, ranges: slots.Ranges = slots.ALL) -> Iterator[pa.Table]:
+            return (rows for (rows,) in scan(([file], copy_columns(*names)), ranges=ranges))
+
+        limit = self.not_before or 0
+        may_be_expired = self.not_before is not None and (file.first_at is None or file.first_at < limit)
+        return (
+            (may_be_expired and any(micros_of(rows["timestamp"]).min() < limit for rows in read("timestamp")))
+            or any(self.erasures.cover(rows).any() for rows in read("user", "timestamp", ranges=self.erasures.ranges))
+            or (bool(self.withdrawn) and any(map(self._has_withdrawn, read("delivery"))))
+        )
+
+    def _has_withdrawn(self, copies: pa.Table) -> bool:
+        return bool(pc.any(pc.is_in(copies["delivery"], self.withdrawn)).as_py())
 
 
 def in_timeline_order(copies: pa.Table) -> pa.Table:

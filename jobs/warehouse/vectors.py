@@ -1,8 +1,7 @@
 """`vectors`: what each model version made of each user. Rows are only appended, and a user's highest wins."""
 
-import contextlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from datetime import datetime
 
@@ -12,10 +11,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from longhist.jobs import storage
+from longhist.jobs.warehouse import compaction
 from longhist.jobs.warehouse.erasures import Erasures
 from longhist.jobs.warehouse.parquet import DataFile, Folder, scan
 from longhist.jobs.warehouse.table import Table, columns
-from longhist.model.inputs.history import TIME, micros_of
+from longhist.model.inputs.history import TIME, Ints, micros_of
 
 HEADER_SCHEMA = pa.schema(
     {
@@ -32,8 +32,7 @@ HEADER_SCHEMA = pa.schema(
 )
 VECTOR_SCHEMA = HEADER_SCHEMA.append(pa.field("vector", pa.binary()))  # little-endian fp16
 VECTOR_CHUNK_ROWS = 1 << 13
-SMALL_FILE_BYTES = 16 << 20
-MAX_SMALL_FILES = 32
+COMPACTED_BELOW_BYTES = 16 << 20  # larger files are left to upkeep, so that a click refresh stays short
 
 
 class VectorsTable:
@@ -68,22 +67,17 @@ class VectorsTable:
         for file in files:
             storage.delete(self._note(file))
 
-    def staged(self, before: datetime | None = None) -> list[DataFile]:
-        files = []
-        for info in storage.listing(self._notes):
-            if info.extension == "json" and (before is None or info.mtime < before):
-                with contextlib.suppress(FileNotFoundError):  # committed since the listing
-                    note = json.loads(storage.read_bytes(f"{self._notes}/{info.base_name}"))
-                    files.append(DataFile(**note | {"table": self.table.uri}))
-        return files
+    def staged(self) -> list[DataFile]:
+        notes = storage.read_json_files(self._notes).values()
+        return [DataFile(**note | {"table": self.table.uri}) for note in notes]
 
-    def gather_small_files(self, model_version: str, erasures: Erasures) -> None:
-        """Each click refresh leaves a file, and each reader opens them all: they cannot wait for the weekly upkeep."""
-        small = [file for file in self.table.snapshot().of(model_version) if file.size < SMALL_FILE_BYTES]
-        if len(small) > MAX_SMALL_FILES:
-            chunks = scan((small, VECTOR_SCHEMA), chunk_rows=VECTOR_CHUNK_ROWS)
-            gathered = (erasures.apply(rows, "cutoff").sort_by("slot") for (rows,) in chunks)
-            self.table.replace(small, self.folder(model_version).write(gathered))
+    def compact(self, model_version: str, erasures: Callable[[], Erasures]) -> None:
+        """Each click refresh leaves a file, and each scan reads them all: they cannot wait for the weekly upkeep."""
+        small = [file for file in self.table.snapshot().of(model_version) if file.size < COMPACTED_BELOW_BYTES]
+        for tier in compaction.crowded_tiers(small, compaction.MAX_OVERLAP):
+            chunks, erased = scan((tier, VECTOR_SCHEMA), chunk_rows=VECTOR_CHUNK_ROWS), erasures()
+            merged = (erased.apply(rows, "cutoff").sort_by("slot") for (rows,) in chunks)
+            self.table.replace(tier, self.folder(model_version).write(merged))  # if it loses, another job has done so
 
     def _note(self, file: DataFile) -> str:
         return f"{self._notes}/{file.path.partition('/')[2]}.json"
@@ -112,8 +106,15 @@ def cutoff_of(staged: DataFile) -> int:
 def current(rows: pa.Table, erasures: Erasures) -> pa.Table:
     """Each user's highest row, in order of slot, with the vector that it stands for if `rows` has vectors."""
     rows = erasures.apply(rows, "cutoff")
+    highest, origin = highest_rows(rows)
+    winners = rows.select(HEADER_SCHEMA.names).take(highest)
+    return winners.append_column("vector", rows["vector"].take(origin)) if "vector" in rows.column_names else winners
+
+
+def highest_rows(rows: pa.Table) -> tuple[Ints, Ints]:
+    """For each user, in order of slot: the index of their highest row, and of the row that holds its vector."""
     if not len(rows):
-        return rows
+        return np.zeros(0, np.int64), np.zeros(0, np.int64)
     users = np.asarray(rows["user"].combine_chunks().dictionary_encode().indices)
     fingerprints, renewed = np.asarray(rows["fingerprint"]), np.asarray(pc.equal(rows["state"], "renewed"))
 
@@ -127,12 +128,9 @@ def current(rows: pa.Table, erasures: Erasures) -> pa.Table:
     order = np.lexsort([*rank, users, np.asarray(rows["slot"])])
     order = order[~renewed[origin[order]]]  # a renewal of a vector that upkeep has pruned stands for nothing
     highest = order[np.diff(users[order], append=-1) != 0]
-    winners = rows.select(HEADER_SCHEMA.names).take(highest)
-    if "vector" in rows.column_names:
-        return winners.append_column("vector", rows["vector"].take(origin[highest]))
-    return winners
+    return highest, origin[highest]
 
 
 def without_lapsed(winners: pa.Table, written_before: datetime) -> pa.Table:
-    """An empty history is on record only to bury a vector, and Redis has let any older one expire."""
+    """An "empty" row is there to delete the user's vector from Redis. Once that vector has expired, it has no use."""
     return winners.filter((pc.field("state") != "empty") | (pc.field("written_at") >= written_before))

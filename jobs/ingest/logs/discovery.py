@@ -16,7 +16,6 @@ from longhist.jobs import storage
 from longhist.jobs.config import Config
 from longhist.jobs.config.sources import Files
 from longhist.jobs.errors import UsageError
-from longhist.jobs.warehouse.table import delta_options
 
 FORMATS = {
     **dict.fromkeys([".csv", ".txt"], "csv"),
@@ -126,7 +125,7 @@ def _refuse_table_insides(pattern: str, found: list[fs.FileInfo]) -> None:
 
 def _delta_files(uri: str) -> list[fs.FileInfo]:
     try:
-        table = DeltaTable(uri, storage_options=delta_options())
+        table = DeltaTable(uri, storage_options=storage.delta_options(uri))
     except DeltaError as error:
         raise UsageError(f"{uri} cannot be read as a Delta table: {error}") from None
     renames = table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none"

@@ -132,7 +132,7 @@ def test_refused_file_fails_every_run_but_the_other_files_reach_redis(project):
             "refresh"
         )
         assert project.store.get("puid:1") is not None
-    assert len(project.warehouse.events.rejects()) == 1
+    assert len(project.rejects()) == 1
     project.run("backfill", "--from", "2026-01-01", "--to", "2026-01-01", "--retract", "bad.csv")
     project.run("refresh")
 

@@ -169,7 +169,7 @@ def test_nan_in_json_is_nobodys_id(loaded):
 
 def test_rejected_row_is_recorded_with_its_file_reason_and_value(loaded):
     project, _, timelines = loaded
-    rejects = [row for row in project.warehouse.events.rejects().to_pylist() if row["file"] == "logs/bad-rows.csv"]
+    rejects = [row for row in project.rejects().to_pylist() if row["file"] == "logs/bad-rows.csv"]
     assert sorted((row["reason"], row["value"]) for row in rejects) == sorted(BAD_ROWS.values())
     assert [row["item_id"] for row in timelines["puid:b"]] == ["ok"]
 

@@ -73,7 +73,7 @@ def test_upkeep_compacts_and_prunes_without_changing_what_is_read(project):
     vectors, reading = project.vectors(users), project.warehouse.timelines.pin()
 
     project.run("upkeep")
-    assert len(project.warehouse.timelines.pin().files) == 8 < len(reading.files)
+    assert len(project.warehouse.timelines.pin().files) == 1 < len(reading.files)
     assert sum(file.rows for file in project.warehouse.vectors.table.snapshot().files) == 40
     assert sum(map(len, reading.scan())) == 40  # a job that began before it still finds its files
     assert project.timelines() == timelines

@@ -8,6 +8,7 @@ from longhist.featurestore import StoreError, VectorStore
 from longhist.jobs.config import load_config
 from longhist.jobs.refresh.cutoffs import Run
 from longhist.jobs.refresh.encode import encode
+from longhist.model.inference.encoding import BatchEncoder
 from longhist.model.inputs.history import to_micros
 
 
@@ -103,12 +104,37 @@ def test_older_cutoff_never_replaces_a_newer_one_but_newer_timelines_do(project)
     project.run("refresh", "--full", "--cutoff", day(2))
     assert_same_vectors(project.vectors(["puid:1"]), newer)
 
-    stalled = project.run("plan", "--full", "--cutoff", day(4))
-    project.log("2.csv", [event("1", 3.5)])
-    project.run("refresh", "--cutoff", day(4))
-    project.run("encode", "--plan", stalled["plan"])
-    project.run("publish")
-    assert project.store.get("puid:1").last_event_at == at(3.5)
+
+def test_shard_that_stalls_and_finishes_last_loses_to_a_run_on_newer_timelines(project, monkeypatch):
+    project.log("1.csv", [event("1", 1)])
+    project.load()
+    project.serve("--cutoff", day(4))
+    project.log("2.csv", [event("1", 3)])
+    project.load()
+    stalled = project.run("plan", "--cutoff", day(4))
+    project.log("3.csv", [event("1", 3.5)])
+    encode_batch = BatchEncoder.encode
+
+    def stall(*arguments):
+        monkeypatch.undo()
+        assert project.run("refresh", "--cutoff", day(4))["encoded"] == 1
+        return encode_batch(*arguments)
+
+    monkeypatch.setattr(BatchEncoder, "encode", stall)
+    assert project.run("encode", "--plan", stalled["plan"])["encoded"] == 1
+    for _ in range(2):
+        project.run("publish")
+        assert project.store.get("puid:1").last_event_at == at(3.5)
+        project.redis.flushall()
+
+
+@pytest.mark.parametrize("command", ["encode", "plan"])
+def test_cutoff_before_that_of_the_stored_vectors_is_refused(project, command):
+    project.log("1.csv", [event("1", 1), event("1", 3)])
+    project.load()
+    project.serve("--cutoff", day(4))
+    assert f"a cutoff of {day(4)} or later" in project.fail(command, "--full", "--cutoff", day(2), exit_code=2)
+    project.run(command, "--cutoff", day(4))
 
 
 @pytest.mark.parametrize("command", ["refresh", "encode", "plan"])
@@ -222,7 +248,7 @@ def test_click_refresh_handles_only_those_who_clicked_and_empties_the_queue(proj
 
 
 def test_many_click_refreshes_do_not_pile_up_files(project, monkeypatch):
-    monkeypatch.setattr("longhist.jobs.warehouse.vectors.MAX_SMALL_FILES", 3)
+    monkeypatch.setattr("longhist.jobs.warehouse.compaction.MAX_OVERLAP", 3)
     project.log("1.csv", crowd(3))
     project.load()
     version = project.serve()

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from datetime import datetime
@@ -69,6 +70,27 @@ def test_training_that_is_stopped_in_either_stage_resumes_to_the_same_weights(lo
         logged.fail("train")
     assert checksums(logged, logged.run("train")) == checksums(logged, first)
     assert len(steps) == len(set(steps))
+
+
+def test_training_that_outlasts_vacuum_after_resumes_on_its_own_timelines(logged, first, tmp_path, monkeypatch):
+    shutil.copytree(logged.folder, tmp_path, dirs_exist_ok=True)
+    project, save = Project(tmp_path, logged.redis_url), Checkpoint.save_if_due
+    configure(project)
+    project.file.write_text(project.file.read_text() + '\n[storage]\nvacuum_after = "0s"\n')
+
+    def save_then_die(*arguments):
+        save(*arguments)
+        raise OSError("killed")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("longhist.jobs.training.workspace.CHECKPOINT_SECONDS", 0)
+        patch.setattr(Checkpoint, "save_if_due", save_then_die)
+        project.fail("train")
+    project.log("more.csv", crowd(50))
+    project.load()
+    assert project.run("upkeep")["files_rewritten"]
+    assert checksums(project, project.run("train")) == checksums(logged, first)
+    assert project.run("upkeep")["files_deleted"]
 
 
 def test_recomputing_activations_changes_no_weight(logged, first, monkeypatch):

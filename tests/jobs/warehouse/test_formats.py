@@ -36,7 +36,7 @@ def test_stored_record_reads_as_it_was_written(released):
 def test_stored_warehouse_opens_whole_and_carries_on(released):
     project, expected = released
     assert json.loads(json.dumps(project.timelines(), default=str)) == expected["timelines"]
-    assert project.warehouse.events.rejects()["value"].to_pylist() == ["never"]
+    assert project.rejects()["value"].to_pylist() == ["never"]
     assert project.load()["rows"] == 0
     project.log("new.csv", [event("1", 1, "a", text="Red shoes", clicked=1), event("new", 1), event("forgotten", 1)])
     report = project.run("refresh", "--full")

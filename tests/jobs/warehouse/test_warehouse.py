@@ -1,7 +1,10 @@
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pyarrow as pa
 import pytest
 from deltalake import DeltaTable, QueryBuilder
@@ -67,3 +70,47 @@ def test_tables_are_plain_delta_and_a_newer_format_is_refused_by_name(project):
     assert pa.table(counted.read_all())["n"].to_pylist() == [4]
     table.alter.set_table_properties({"longhist.formatVersion": "2"}, raise_if_not_exists=False)
     assert "timelines has format 2" in project.fail("inspect", "puid:u1")
+
+
+def one_row(table, n=0):
+    return table.folder("x", SCHEMA).write([pa.table({"slot": [n], "n": [n]})])
+
+
+def test_of_two_racing_rewrites_only_one_commits(tmp_path, monkeypatch):
+    table = Table(str(tmp_path), "kind", columns(SCHEMA, partition_by="kind"))
+    table.commit(old := one_row(table))
+    look, won = DeltaTable.get_add_actions, []
+
+    def overtaken_after_looking(*arguments, **options):
+        files = look(*arguments, **options)
+        monkeypatch.undo()
+        won.append(table.replace(old, one_row(table)))
+        return files
+
+    monkeypatch.setattr(DeltaTable, "get_add_actions", overtaken_after_looking)
+    won.append(table.replace(old, one_row(table)))
+    assert won == [True, False]
+    assert len(table.snapshot().files) == 1
+
+
+def test_files_are_synced_before_their_commit_and_the_commit_before_it_returns(tmp_path, monkeypatch):
+    table = Table(str(tmp_path), "kind", columns(SCHEMA, partition_by="kind"))
+    commit, synced = tmp_path / "_delta_log/00000000000000000001.json", {}
+    monkeypatch.setattr(os, "fsync", lambda file: synced.setdefault(os.fstat(file).st_ino, commit.exists()))
+    table.commit(files := one_row(table))
+    assert [synced[path.stat().st_ino] for path in (Path(files[0].uri), tmp_path / "kind=x", commit)] == [
+        False,
+        False,
+        True,
+    ]
+
+
+def test_scan_of_many_overlapping_files_holds_none_open(tmp_path):
+    folder = Folder(str(tmp_path), "kind=x", SCHEMA)
+    run = np.linspace(0, slots.SLOTS - 1, 1000, dtype=np.int64)
+    files = [file for _ in range(100) for file in folder.write([pa.table({"slot": run, "n": run})])]
+    before, rows = psutil.Process().num_fds(), 0
+    for (chunk,) in scan((files, SCHEMA), chunk_rows=1000):
+        assert psutil.Process().num_fds() < before + 10
+        rows += len(chunk)
+    assert rows == 100_000
