@@ -1,59 +1,73 @@
-"""Whether a model version is worse than the live one, on days that neither was trained on."""
+"""The quality gate's measurement: a model version against the live one, on days that neither was trained on."""
 
-from dataclasses import dataclass
+import logging
 
 from longhist.jobs.config import Config
-from longhist.jobs.evaluation.held_out import held_out
-from longhist.jobs.evaluation.metrics import Lift, lift
-from longhist.jobs.evaluation.ranker import Ranker
+from longhist.jobs.evaluation.held_out import HeldOut
+from longhist.jobs.evaluation.metrics import lift
+from longhist.jobs.evaluation.ranker import Rankers
 from longhist.jobs.evaluation.sample import Floats, TooFewImpressionsError
 from longhist.jobs.evaluation.verdicts import Verdict, store
 from longhist.jobs.warehouse import Warehouse
-from longhist.model.inference.prediction import Predictor
+from longhist.model.manifest import Manifest
+
+log = logging.getLogger(__name__)
+
+Finding = tuple[bool, str]
+"""Whether the candidate passes, and why."""
 
 
-def judge(config: Config, warehouse: Warehouse, candidate: str, live: str | None) -> Verdict:
-    if live is None or not warehouse.models.manifest(live).trained:
-        return Verdict(candidate, live, True, "No trained version is live.")
+def judge(
+    config: Config, warehouse: Warehouse, candidate: str, live: str | None, held_out: HeldOut | None = None
+) -> Verdict:
+    """Measure, and store the verdict. `held_out` is the candidate's, where the caller has drawn it already."""
+    new, old = warehouse.models.manifest(candidate), warehouse.models.manifest(live) if live else None
+    if old and not old.trained:
+        old = None
     try:
-        comparison = compare(config, warehouse, candidate, live)
+        passes, findings = _measure(config, warehouse, new, old, held_out)
     except TooFewImpressionsError as error:
-        return Verdict(candidate, live, False, str(error))
-    findings = f"{comparison}{' It evaluates worse.' * comparison.worse}"
-    return store(warehouse, Verdict(candidate, live, not comparison.worse, findings))
+        # With nothing in service to protect, a lack of data is no reason to serve nothing.
+        passes, findings = old is None, f"{candidate} could not be measured. {error}"
+        log.warning("%s", findings)
+    return store(warehouse, Verdict(candidate, live, passes, findings))
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """`difference` is the candidate's lift minus the live version's."""
+def against_baseline(rankers: Rankers, candidate: Floats) -> Finding:
+    found = lift(rankers.sample.test, rankers.fit().probabilities, rankers.fit(candidate).probabilities)
+    return found.high >= 0, f"Its lift is {found}, on {found.impressions:,} held-out impressions. {found.verdict}"
 
-    candidate: str
-    live: str
-    difference: Lift
 
-    @property
-    def worse(self) -> bool:
-        return self.difference.high < 0
-
-    def __str__(self) -> str:
-        return (
-            f"The lift of {self.candidate} minus that of {self.live} is {self.difference} points, on "
-            f"{self.difference.impressions:,} impressions that neither was trained on."
+def against_live(rankers: Rankers, candidate: Floats, live: Floats) -> Finding:
+    """Two questions: how a ranker fitted on each version does, and how today's ranker does on the day of the switch."""
+    test, todays = rankers.sample.test, rankers.fit(live)
+    refitted = lift(test, todays.probabilities, rankers.fit(candidate).probabilities)
+    swapped = lift(test, todays.probabilities, todays.given(candidate[rankers.sample.tested]))
+    measured = (
+        f"Against the live version, on {refitted.impressions:,} impressions that neither was trained on, the lift "
+        f"changes by {refitted} once the ranker is fitted again, and by {swapped} until then."
+    )
+    if refitted.high < 0:
+        return False, f"{measured} It evaluates worse."
+    if swapped.high < 0:
+        return False, (
+            f"{measured} Its calibration has shifted: it would hurt a ranker fitted on the live version. "
+            "Serve it with --beside, and fit the ranker on its predictions before you switch."
         )
+    return True, f"{measured} It is {'better' if refitted.low > 0 else 'no worse beyond the noise'}."
 
 
-def compare(config: Config, warehouse: Warehouse, candidate: str, live: str) -> Comparison:
-    """Each version's prediction gets a ranker of its own, fitted on the same impressions."""
-    new, old = manifests = [warehouse.models.manifest(version) for version in (candidate, live)]
+def _measure(
+    config: Config, warehouse: Warehouse, new: Manifest, old: Manifest | None, held_out: HeldOut | None
+) -> Finding:
+    if old is None:
+        held_out = held_out or HeldOut(config, warehouse, [new])
+        return against_baseline(held_out.rankers, held_out.prediction(new.model_version))
     if new.target_surface != old.target_surface:
-        raise TooFewImpressionsError(
-            f"{candidate} predicts {new.target_surface} and {live} predicts {old.target_surface}, "
-            "so there are no impressions to compare them on."
+        return False, (
+            f"{new.model_version} predicts {new.target_surface} and {old.model_version} predicts "
+            f"{old.target_surface}, so there are no impressions to compare them on."
         )
-    sample = held_out(config, warehouse, manifests)
-
-    def probabilities(version: str) -> Floats:
-        predictor = Predictor.load(warehouse.models.folder(version), device=config.encode.device)
-        return Ranker(sample, config.evaluate.catboost, sample.predictions(predictor.predict, version)).probabilities()
-
-    return Comparison(candidate, live, lift(sample.test, probabilities(live), probabilities(candidate)))
+    if held_out is None or not held_out.is_unseen_by(old):
+        held_out = HeldOut(config, warehouse, [new, old])
+    return against_live(held_out.rankers, *(held_out.prediction(each.model_version) for each in (new, old)))

@@ -4,23 +4,26 @@ import json
 import logging
 import tempfile
 from dataclasses import asdict, replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import get_args
 
 from longhist.jobs import storage
 from longhist.jobs.config import Config
-from longhist.jobs.evaluation.held_out import held_out
-from longhist.jobs.evaluation.measure import measure
+from longhist.jobs.evaluation.compare import judge
+from longhist.jobs.evaluation.held_out import HeldOut
+from longhist.jobs.evaluation.measure import Predictions, measure
 from longhist.jobs.evaluation.page import render
 from longhist.jobs.evaluation.report import Report
-from longhist.jobs.evaluation.sample import Floats, Sample
+from longhist.jobs.evaluation.sample import Floats
 from longhist.jobs.warehouse import Warehouse
 from longhist.model.inference.prediction import Predictor
 from longhist.model.manifest import Architecture, Manifest
 
 log = logging.getLogger(__name__)
+
+MODEL_AGES = (timedelta(days=30), timedelta(days=90), timedelta(days=180))
 
 
 def evaluate(
@@ -34,33 +37,64 @@ def evaluate(
     out: str | None = None,
     device: str | None = None,
 ) -> Report:
-    manifest, device = warehouse.models.manifest(version), device or config.encode.device
-    sample = held_out(config, warehouse, [manifest], start, end)
-    log.info("Predicting %s held-out impressions", f"{len(sample.impressions):,}")
-    predict = Predictor.load(warehouse.models.folder(version), device=device).predict
-    prediction = sample.predictions(predict, version)
-    ages = sorted(manifest.lag + extra for extra in config.evaluate.extra_vector_ages if manifest.variant.has_offline)
-    aged = {age: sample.predictions(partial(predict, vector_age=age), f"aged {age}", tested_only=True) for age in ages}
-    others = [name for name in get_args(Architecture) if ablations and name != manifest.variant.architecture]
-    variants = {name: _ablation(config, warehouse, manifest, name, sample, device) for name in others}
+    manifest, live = warehouse.models.manifest(version), warehouse.rollout.state().live
+    held_out = HeldOut(config, warehouse, [manifest], start, end, device)
+    predictions = _predictions(config, warehouse, manifest, held_out, ablations)
+    report = measure(held_out.rankers, manifest, config.evaluate, predictions)
+    # The gate's verdict is on all the held-out days, and never on a chosen few.
+    is_candidate = version != live and manifest.variant.has_offline and not (start or end)
+    gate = judge(config, warehouse, version, live, held_out) if is_candidate else None
 
     folder = out or f"{warehouse.uri}/reports/{version}"
-    report = replace(
-        measure(sample, manifest, config.evaluate, prediction, aged, variants), report=f"{folder}/report.html"
-    )
-    storage.write_bytes(
-        f"{folder}/report.json", json.dumps(asdict(report), indent=2, default=datetime.isoformat).encode()
-    )
+    report = replace(report, gate=gate, report=f"{folder}/report.html")
+    as_json = json.dumps(asdict(report), indent=2, default=datetime.isoformat)
+    storage.write_bytes(f"{folder}/report.json", as_json.encode())
     storage.write_bytes(report.report, render(report).encode())
     return report
 
 
+def _predictions(
+    config: Config, warehouse: Warehouse, manifest: Manifest, held_out: HeldOut, ablations: bool
+) -> Predictions:
+    sample, settings = held_out.sample, config.evaluate
+    log.info("Predicting %s held-out impressions", f"{len(sample.impressions):,}")
+    served = held_out.prediction(manifest.model_version)
+    by_vector_age = {}
+    if manifest.variant.has_offline:
+        predict = held_out.predictor(manifest.model_version).predict
+        for age in sorted(manifest.lag + extra for extra in settings.extra_vector_ages):
+            by_vector_age[age] = sample.predictions(partial(predict, vector_age=age), f"aged {age}", tested_only=True)
+    others = [name for name in get_args(Architecture) if ablations and name != manifest.variant.architecture]
+    return Predictions(
+        served=served,
+        by_vector_age=by_vector_age,
+        by_model_age={age: held_out.prediction(older) for age, older in _older_versions(warehouse, manifest).items()},
+        by_architecture={name: _ablation(config, warehouse, manifest, name, held_out) for name in others},
+    )
+
+
+def _older_versions(warehouse: Warehouse, manifest: Manifest) -> dict[timedelta, str]:
+    """Of the versions that differ in nothing but an earlier end of training, the nearest to each of `MODEL_AGES`."""
+
+    def design(each: Manifest) -> tuple[object, ...]:
+        return each.target_surface, each.lag, each.size, each.variant
+
+    by_age = {
+        manifest.trained_until - other.trained_until: other.model_version
+        for other in warehouse.models.all()
+        if manifest.trained_until and other.trained_until and other.trained_until < manifest.trained_until
+        if design(other) == design(manifest)
+    }
+    nearest = {min(by_age, key=lambda age: abs(age - wanted)) for wanted in MODEL_AGES if by_age}
+    return {age: by_age[age] for age in sorted(nearest)}
+
+
 def _ablation(
-    config: Config, warehouse: Warehouse, manifest: Manifest, architecture: Architecture, sample: Sample, device: str
+    config: Config, warehouse: Warehouse, manifest: Manifest, architecture: Architecture, held_out: HeldOut
 ) -> Floats:
     from longhist.jobs.training.train import train_ablation  # only this needs the [train] extra
 
     log.info("Training the %s ablation", architecture)
     with tempfile.TemporaryDirectory() as folder:
-        train_ablation(config, warehouse, manifest.model_version, architecture, Path(folder), device)
-        return sample.predictions(Predictor.load(folder, device=device).predict, architecture)
+        train_ablation(config, warehouse, manifest.model_version, architecture, Path(folder), held_out.device)
+        return held_out.sample.predictions(Predictor.load(folder, device=held_out.device).predict, architecture)

@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 
 from longhist.jobs.evaluation.sample import Floats
+from longhist.model.inputs.history import Ints
 
 RESAMPLES = 2000
-MOST_GROUPS = 2000
+MAX_GROUPS = 2000
 CALIBRATION_BINS = 10
 
 
@@ -22,6 +23,12 @@ class Lift:
     impressions: int
     clicks: int
     users: int
+
+    @property
+    def verdict(self) -> str:
+        if self.low > 0:
+            return "The model improves the ranker."
+        return "The model makes the ranker worse." if self.high < 0 else "The lift cannot be told from zero."
 
     def __str__(self) -> str:
         return f"{self.percent:+.2f} (95% interval {self.low:+.2f} to {self.high:+.2f})"
@@ -40,22 +47,30 @@ class Quality:
 def lift(impressions: pd.DataFrame, before: Floats, after: Floats) -> Lift:
     """`before` and `after` have a row of probabilities for each of a ranker's fits, and their mean is the ranker's.
 
-    The interval has two parts. Users are resampled, since one user's impressions rise and fall together. And each fit
-    left out a share of the users, so the fits' disagreement is a jackknife estimate of the luck in fitting. Without
-    that part a feature of pure noise seems to matter one time in five.
+    Each fit left out a share of the users, so the fits' disagreement is a jackknife estimate of the error in fitting.
+    Without it in the interval, a feature of pure noise seems to matter one time in five.
     """
+    clicked = impressions["clicked"].to_numpy()
+    by_fit = 100 * (log_losses(clicked, before) - log_losses(clicked, after)).sum(1) / clicked.sum()
+    saved = log_losses(clicked, before.mean(0)) - log_losses(clicked, after.mean(0))
+    return lift_from_losses(impressions, saved, fitting_error=float(np.sqrt((len(by_fit) - 1) * by_fit.var())))
+
+
+def lift_from_losses(impressions: pd.DataFrame, saved: Floats, fitting_error: float = 0) -> Lift:
+    """`saved` is the log loss saved on each impression."""
     clicked, (user, users) = impressions["clicked"].to_numpy(), pd.factorize(impressions["user"])
-    # Users come in no order that matters, so resampling groups of them gives the same interval for less work.
-    group = user % MOST_GROUPS
-    saved = np.bincount(group, _losses(clicked, before.mean(0)) - _losses(clicked, after.mean(0)))
-    clicks = np.bincount(group, clicked)
-    drawn = np.random.default_rng(0).integers(0, len(saved), (RESAMPLES, len(saved)))
-    resampled = 100 * saved[drawn].sum(1) / clicks[drawn].sum(1).clip(1)
-    by_fit = 100 * (_losses(clicked, before) - _losses(clicked, after)).sum(1) / clicks.sum()
-    percent = float(100 * saved.sum() / clicks.sum())
-    luck = 1.96 * np.sqrt((len(by_fit) - 1) * by_fit.var())
-    below, above = np.hypot(np.percentile(resampled, [2.5, 97.5]) - percent, luck).tolist()
-    return Lift(percent, percent - below, percent + above, len(clicked), int(clicks.sum()), len(users))
+    percent, low, high = percentage(user, saved, clicked)
+    below, above = np.hypot([percent - low, high - percent], 1.96 * fitting_error).tolist()
+    return Lift(percent, percent - below, percent + above, len(clicked), int(clicked.sum()), len(users))
+
+
+def percentage(user: Ints, part: Floats, whole: Floats) -> tuple[float, float, float]:
+    """One sum as a percentage of another, with a 95% interval. Users are resampled: one user's rows are correlated."""
+    # Users come in random order, so resampling groups of them gives the same interval for less work.
+    parts, wholes = (np.bincount(user % MAX_GROUPS, values) for values in (part, whole))
+    drawn = np.random.default_rng(0).integers(0, len(parts), (RESAMPLES, len(parts)))
+    low, high = np.percentile(100 * parts[drawn].sum(1) / wholes[drawn].sum(1).clip(1), [2.5, 97.5]).tolist()
+    return float(100 * parts.sum() / wholes.sum()), low, high
 
 
 def quality(impressions: pd.DataFrame, by_fit: Floats) -> Quality:
@@ -63,12 +78,12 @@ def quality(impressions: pd.DataFrame, by_fit: Floats) -> Quality:
     clicks, ranks = int(clicked.sum()), pd.Series(probability).rank().to_numpy()
     tenths = np.array_split(np.argsort(probability, kind="stable"), CALIBRATION_BINS)
     return Quality(
-        log_loss=float(_losses(clicked, probability).mean()),
+        log_loss=float(log_losses(clicked, probability).mean()),
         auc=float((ranks[clicked].mean() - (clicks + 1) / 2) / (len(clicked) - clicks)),
         predicted_over_actual=float(probability.sum() / clicks),
         calibration=[(float(probability[rows].mean()), float(clicked[rows].mean())) for rows in tenths],
     )
 
 
-def _losses(clicked: np.ndarray, probability: Floats) -> Floats:
+def log_losses(clicked: np.ndarray, probability: Floats) -> Floats:
     return np.asarray(-np.log(np.where(clicked, probability, 1 - probability).clip(1e-15)))

@@ -32,7 +32,9 @@ class Axis:
 
 
 def render(report: Report) -> str:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, extensions=["jinja2.ext.do"]
+    )
     environment.filters["show"] = format
     template = environment.from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
     return template.render(report=report, Axis=Axis, architectures=ARCHITECTURES, prediction=PREDICTION)

@@ -1,5 +1,6 @@
 """The held-out impressions that a model is measured on, with their labels and the baseline's features."""
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,11 +14,15 @@ from tqdm import tqdm
 
 from longhist.jobs.config.evaluate import EvaluateConfig
 from longhist.jobs.errors import JobError
-from longhist.jobs.evaluation.counters import count_before, item_log, user_counters, with_item_counters
+from longhist.jobs.evaluation.baseline import EVENT_COLUMNS, ad_rows, built_in_features
+from longhist.jobs.evaluation.counting import count_before
 from longhist.jobs.evaluation.feature_table import join_features
+from longhist.jobs.evaluation.item_counters import ItemCounters, ad_keys
 from longhist.model.inputs.history import NEVER, Ints, Timelines, from_micros, to_micros
 from longhist.model.inputs.views import request_cutoffs
 from longhist.model.manifest import Manifest
+
+log = logging.getLogger(__name__)
 
 Floats = NDArray[np.float64]
 Scan = Callable[[], Iterator[Timelines]]
@@ -46,6 +51,7 @@ class Sample:
     tested: NDArray[np.bool_]
     without_features: int
     is_capped: bool
+    history_tokens: Ints  # in the history of each sampled user who has one, at the end of the period
 
     @property
     def test(self) -> pd.DataFrame:
@@ -53,13 +59,12 @@ class Sample:
 
     def predictions(self, predict: Predict, label: str, *, tested_only: bool = False) -> Floats:
         wanted = self.test if tested_only else self.impressions
-        chunks, rows = wanted["chunk"].to_numpy(), wanted["row"].to_numpy()
-        predictions = np.empty(len(wanted))
+        parts = []
         with tqdm(desc=label, total=len(wanted), unit=" impressions", disable=None, leave=False) as progress:
-            for number, timelines in zip(range(chunks[-1] + 1), self.scan(), strict=False):
-                if (here := chunks == number).any():
-                    predictions[here] = predict(timelines, rows[here])
-                    progress.update(here.sum())
+            for timelines, impressions in by_chunk(self.scan, wanted):
+                parts.append(np.asarray(predict(timelines, impressions["row"].to_numpy()), np.float64))
+                progress.update(len(impressions))
+        predictions = np.concatenate(parts)
         if not np.isfinite(predictions).all():
             raise JobError(f"{label}: some predictions are not finite, so the model is damaged. Train it again.")
         return predictions
@@ -67,23 +72,16 @@ class Sample:
 
 def draw_sample(scan: Scan, manifest: Manifest, start: datetime, end: datetime, settings: EvaluateConfig) -> Sample:
     """Whole users, as the scan gives them, until there are `max_impressions`."""
-    impressions, counters, keys, logs = [], [], [], []
+    impressions, events, ads, history_tokens = [], [], [], []
     room, users = settings.max_impressions, 0
-    ads = [name for name, kind in manifest.surfaces.items() if kind == "ads"]
     for number, timelines in enumerate(scan()):
-        on_target = _rows_on(timelines, [str(manifest.target_surface)])
-        rows = on_target[
-            (timelines.times[on_target] >= to_micros(start)) & (timelines.times[on_target] < to_micros(end))
-        ]
-        cutoffs = request_cutoffs(timelines, manifest, rows)[0] if len(rows) else rows
-        # The model may have been trained on the first impressions of a request that began before `start`.
-        kept = (cutoffs >= to_micros(start)) & _within_room(timelines.owner[rows], room, settings.max_impressions)
+        rows, cutoffs = _impressions_between(timelines, manifest, to_micros(start), to_micros(end))
+        kept = _within_room(timelines.owner[rows], room, settings.max_impressions)
         rows, cutoffs = rows[kept], cutoffs[kept]
         impressions.append(_describe(timelines, rows, cutoffs, users).assign(chunk=number))
-        keys.append(timelines.events.select(list({*settings.join_on, "item_id"})).take(rows))
-        if settings.features is None:
-            counters.append(user_counters(timelines, rows, cutoffs, on_target, _rows_on(timelines, ads)))
-            logs.append(item_log(timelines, on_target, to_micros(start)))
+        events.append(timelines.events.select(sorted({*settings.join_on, *EVENT_COLUMNS})).take(rows))
+        ads.append(np.unique(ad_keys(timelines.events)[ad_rows(timelines, manifest)]))
+        history_tokens.append(timelines.total(timelines.tokens(manifest.surfaces) * (timelines.times < to_micros(end))))
         room, users = room - len(rows), users + len(timelines)
         if room <= 0:
             break
@@ -94,24 +92,48 @@ def draw_sample(scan: Scan, manifest: Manifest, start: datetime, end: datetime, 
             f"There are no held-out impressions on {span}. They must be later than the training data, and older "
             "than the lag. Ingest and merge newer logs, or train with an earlier --until."
         )
-    drawn, identity = pd.concat(impressions, ignore_index=True), pa.concat_tables(keys)
+    drawn, columns = pd.concat(impressions, ignore_index=True), pa.concat_tables(events)
     if settings.features is None:
-        all_counters, cutoffs = pd.concat(counters, ignore_index=True), drawn["cutoff"].to_numpy()
-        found, features = drawn, with_item_counters(all_counters, pd.concat(logs), identity["item_id"], cutoffs)
+        found, tested = drawn, _later_half(drawn, span)
+        everyone = _up_to(settings.max_counted_events, scan())
+        cutoffs = drawn["cutoff"].to_numpy()
+        items = ItemCounters(everyone, manifest.surfaces, columns, cutoffs, np.concatenate(ads), to_micros(start))
+        features = built_in_features(by_chunk(scan, drawn), manifest, columns, items)
     else:
-        matched, features = join_features(settings.features, identity.select(list(dict.fromkeys(settings.join_on))))
+        matched, features = join_features(settings.features, columns.select(list(dict.fromkeys(settings.join_on))))
         found = drawn.iloc[matched].reset_index(drop=True)
-    tested = found["cutoff"].to_numpy() >= np.sort(found["cutoff"])[len(found) // 2]
-    _require_enough(found, tested, span)
-    return Sample(scan, found, features, tested, len(drawn) - len(found), is_capped=room <= 0)
+        tested = _later_half(found, span)
+    tokens = np.concatenate(history_tokens)
+    return Sample(scan, found, features, tested, len(drawn) - len(found), room <= 0, tokens[tokens > 0])
+
+
+def by_chunk(scan: Scan, impressions: pd.DataFrame) -> Iterator[tuple[Timelines, pd.DataFrame]]:
+    """Each chunk of the scan that has some of a sample's impressions, with those impressions."""
+    chunks = impressions["chunk"].to_numpy()
+    for number, timelines in zip(range(chunks[-1] + 1), scan(), strict=False):
+        if (here := chunks == number).any():
+            yield timelines, impressions[here]
 
 
 def period(impressions: pd.DataFrame) -> tuple[datetime, datetime]:
     return from_micros(impressions["cutoff"].min()), from_micros(impressions["cutoff"].max())
 
 
-def _rows_on(timelines: Timelines, surfaces: list[str]) -> Ints:
-    return np.flatnonzero(pc.is_in(timelines.events["surface"], pa.array(surfaces)))
+def _impressions_between(timelines: Timelines, manifest: Manifest, start: int, end: int) -> tuple[Ints, Ints]:
+    """Their rows, and when their requests began."""
+    on_target = np.asarray(pc.equal(timelines.events["surface"], manifest.target_surface))
+    rows = np.flatnonzero(on_target & (timelines.times >= start) & (timelines.times < end))
+    cutoffs = request_cutoffs(timelines, manifest, rows)[0] if len(rows) else rows
+    # The model may have been trained on the first impressions of a request that began before `start`.
+    return rows[cutoffs >= start], cutoffs[cutoffs >= start]
+
+
+def _up_to(events: int, chunks: Iterator[Timelines]) -> Iterator[Timelines]:
+    for timelines in chunks:
+        yield timelines
+        if (events := events - len(timelines.events)) <= 0:
+            log.warning("Item counters come from a sample of the users: the rest are past evaluate.max_counted_events.")
+            return
 
 
 def _within_room(owner: Ints, room: int, limit: int) -> NDArray[np.bool_]:
@@ -135,7 +157,9 @@ def _describe(timelines: Timelines, rows: Ints, cutoffs: Ints, first_user: int) 
     )
 
 
-def _require_enough(impressions: pd.DataFrame, tested: NDArray[np.bool_], span: str) -> None:
+def _later_half(impressions: pd.DataFrame, span: str) -> NDArray[np.bool_]:
+    cutoffs = impressions["cutoff"].to_numpy()
+    tested = np.asarray(cutoffs >= np.sort(cutoffs)[len(cutoffs) // 2])
     for name, half in (("later", impressions[tested]), ("earlier", impressions[~tested])):
         clicks, users = int(half["clicked"].sum()), half["user"].nunique()
         if min(clicks, len(half) - clicks) < MIN_CLICKS or users < MIN_USERS:
@@ -144,3 +168,4 @@ def _require_enough(impressions: pd.DataFrame, tested: NDArray[np.bool_], span: 
                 f"{len(half) - clicks:,} unclicked, from {users:,} users. Each half needs {MIN_CLICKS} of both, from "
                 f"{MIN_USERS} users. Ingest and merge newer logs, or train with an earlier --until."
             )
+    return tested

@@ -14,6 +14,9 @@ class Verdict:
     passes: bool
     findings: str
 
+    def __str__(self) -> str:
+        return f"It {'passes' if self.passes else 'does not pass'} the quality gate. {self.findings}"
+
 
 def store(warehouse: Warehouse, verdict: Verdict) -> Verdict:
     storage.write_bytes(_file(warehouse, verdict.model_version, verdict.live), json.dumps(asdict(verdict)).encode())

@@ -2,6 +2,9 @@
 
 import dataclasses
 import json
+import re
+import shutil
+import subprocess
 from datetime import UTC, datetime, timedelta
 from html.parser import HTMLParser
 
@@ -14,11 +17,12 @@ from hypothesis import strategies as st
 
 from longhist.jobs.config.evaluate import EvaluateConfig
 from longhist.jobs.errors import JobError, UsageError
-from longhist.jobs.evaluation.counters import count_before
-from longhist.jobs.evaluation.measure import measure
+from longhist.jobs.evaluation.compare import against_baseline, against_live
+from longhist.jobs.evaluation.counting import count_before
+from longhist.jobs.evaluation.measure import Predictions, measure
 from longhist.jobs.evaluation.metrics import lift, quality
 from longhist.jobs.evaluation.page import render
-from longhist.jobs.evaluation.ranker import Ranker
+from longhist.jobs.evaluation.ranker import Rankers
 from longhist.jobs.evaluation.sample import TooFewImpressionsError, draw_sample
 from longhist.model.inputs.history import EVENT_SCHEMA, Timelines
 from longhist.model.manifest import SIZES, Manifest
@@ -26,8 +30,13 @@ from longhist.model.manifest import SIZES, Manifest
 START = datetime(2026, 1, 1, tzinfo=UTC)
 UNTIL, END = START + timedelta(days=3), START + timedelta(days=10)
 MANIFEST = Manifest(
-    surfaces={"feed": "ads"}, target_surface="feed", lag=timedelta(days=2), size=SIZES["tiny"], trained_until=UNTIL
+    surfaces={"feed": "ads", "shop": "organic"},
+    target_surface="feed",
+    lag=timedelta(days=2),
+    size=SIZES["tiny"],
+    trained_until=UNTIL,
 )
+QUICK = {"border_count": 32}
 
 
 def impressions(seed=0, users=150, requests=2000, chance=lambda rng, count: np.full(count, 0.5)):
@@ -69,19 +78,19 @@ def column(sample, log, name):
     return sample.predictions(lambda chunk, rows: by_id[chunk.events["event_id"].take(rows).to_pylist()], name)
 
 
-def report_on(sample, prediction, manifest=MANIFEST, aged=None, variants=None):
-    return measure(sample, manifest, EvaluateConfig(), prediction, aged or {}, variants or {})
+def report_on(sample, prediction, manifest=MANIFEST, **others):
+    return measure(Rankers(sample, QUICK), manifest, EvaluateConfig(), Predictions(prediction, **others))
 
 
 def varied(rng, count):
     return rng.uniform(0.05, 0.6, count)
 
 
-@given(st.lists(st.tuples(*[st.integers(0, 4)] * 3)), st.lists(st.tuples(*[st.integers(0, 5)] * 2), min_size=1))
+@given(st.lists(st.tuples(*[st.integers(0, 4)] * 2)), st.lists(st.tuples(*[st.integers(0, 5)] * 2), min_size=1))
 def test_counts_are_of_strictly_earlier_rows(rows, asked):
-    keys, times, weights = np.array(rows, int).reshape(-1, 3).T
-    expected = [sum(w for k, t, w in rows if k == key and t < cutoff) for key, cutoff in asked]
-    assert count_before(keys, times, *np.array(asked).T, weights).tolist() == expected
+    keys, times = np.array(rows, int).reshape(-1, 2).T
+    expected = [sum(k == key and t < cutoff for k, t in rows) for key, cutoff in asked]
+    assert count_before(keys, times, *np.array(asked).T).tolist() == expected
 
 
 def test_counters_ignore_the_own_request_and_everything_later():
@@ -106,15 +115,15 @@ def test_counters_match_counting_by_hand_and_wait_for_a_late_click():
         first = log[log.request == request].iloc[0]
         mine = log[log.user == first.user]
         shown, clicks = (mine.timestamp < first.timestamp).sum(), (mine.clicked_at < first.timestamp).sum()
-        assert features["impressions: user"] == shown
-        assert features["click rate: user"] == pytest.approx(
-            (clicks + 1) / (shown + 4) if shown else np.nan, nan_ok=True
-        )
+        old = mine[mine.timestamp < first.timestamp - MANIFEST.lag]
+        assert features["recent, all: impressions"] == min(shown, 50)
+        if shown <= 50:
+            assert features["recent, all: engagements"] == clicks
+        assert features["long-term, all: impressions"] == len(old)
         if features["position"] == 1:
-            assert (
-                features["impressions: item"]
-                == ((log.item_id == first.item_id) & (log.timestamp < first.timestamp)).sum()
-            )
+            same_item = log[(log.item_id == first.item_id) & (log.timestamp < first.timestamp)]
+            assert features["item: impressions"] == len(same_item)
+            assert features["long-term, same item: impressions"] == (old.item_id == first.item_id).sum()
 
 
 def test_no_request_is_split_between_training_fitting_and_testing():
@@ -134,6 +143,27 @@ def test_cap_takes_whole_users_and_says_so():
     assert 2000 <= len(capped.impressions) < 2100
     assert capped.impressions.equals(whole.impressions[: len(capped.impressions)])
     assert capped.impressions.user.iloc[-1] != whole.impressions.user.iloc[len(capped.impressions)]
+
+
+def test_item_counters_come_from_everyone_past_the_cap():
+    log = impressions()
+    whole, capped = (sample_of(log, max_impressions=limit).features.filter(like="item:") for limit in (10**6, 1000))
+    assert len(capped) < len(whole) / 3
+    assert capped.equals(whole[: len(capped)])
+
+
+def test_baseline_finds_a_taste_that_only_old_organic_events_show():
+    """Each user once bought other items of one kind, and clicks that kind now. Their own clicks are too few to tell."""
+    log, rng = impressions(users=1000), np.random.default_rng(1)
+    kind = rng.integers(4, size=len(log))
+    clicked = rng.random(len(log)) < np.where(kind == log.owner % 4, 0.7, 0.1)
+    log = log.assign(text=[f"new kind{each}" for each in kind], clicked_at=log.timestamp.where(clicked))
+    bought = log.drop_duplicates("user").assign(surface="shop", timestamp=START - timedelta(days=90), item_id="old")
+    bought = bought.assign(
+        text="Used, Kind" + (bought.owner % 4).astype(str), clicked_at=log.clicked_at.where(log.owner < 0)
+    )
+    sample = sample_of(pd.concat([log, bought]))
+    assert quality(sample.test, Rankers(sample, QUICK).fit().probabilities).auc > 0.75
 
 
 def test_lift_is_equation_6_and_auc_counts_ties_as_half():
@@ -162,13 +192,47 @@ def test_true_chances_lift_the_ranker_and_noise_does_not():
     sample = sample_of(log)
     truth = column(sample, log, "chance")
     noise = np.random.default_rng(1).permutation(truth)
-    report = report_on(sample, truth, aged={timedelta(days=9): noise[sample.tested]}, variants={"runtime_only": noise})
+    report = report_on(
+        sample,
+        truth,
+        by_tokens_read={0: noise, 50: (truth + noise) / 2},
+        by_vector_age={timedelta(days=9): noise[sample.tested]},
+        by_model_age={timedelta(days=30): noise},
+        by_architecture={"runtime_only": noise},
+    )
     best = lift(sample.test, np.full((1, sample.tested.sum()), truth.mean()), truth[None, sample.tested]).percent
     assert 0 < report.lift.low < best < report.lift.high * 1.2
     assert report.ablations["runtime_only"].low < 0 < report.ablations["runtime_only"].high
     assert report.by_vector_age["9 days"].percent < 0 < report.by_vector_age["2 days"].percent
     assert sum(part.impressions for part in report.by_identity.values()) == report.lift.impressions
     assert next(iter(report.importances)) == "longhist prediction"
+
+    short, whole = report.by_history_read
+    assert 0 < short.vector_adds.percent < whole.vector_adds.percent == report.vector_adds.percent
+    assert (short.tokens_per_user, whole.tokens_per_user) == (50, pytest.approx(2 * len(log) / 150, abs=0.1))
+    assert report.older_versions["30 days older"].high < 0
+    assert report.in_place_of_counters["The model"].low > report.in_place_of_counters["The model, with no vector"].high
+    assert str(report).startswith(f"The cached vector adds {report.vector_adds} points of lift. The long history pays.")
+    assert re.search("<h2>(.*)</h2>", render(report))[1] == "What the cached vector adds"
+
+
+def test_gate_passes_an_equal_model_and_refuses_a_worse_or_shifted_one():
+    log = impressions(requests=5000, chance=varied)
+    sample = sample_of(log)
+    truth, request = column(sample, log, "chance"), column(sample, log, "request").astype(int)
+    rankers = Rankers(sample, QUICK)
+
+    def model(seed, error=0.05):
+        return truth + np.random.default_rng(seed).normal(0, error, 5000)[request]
+
+    # One of two equal models is always a little behind, so both orders must pass.
+    assert against_live(rankers, model(1), model(2))[0]
+    assert against_live(rankers, model(2), model(1))[0]
+    for candidate, cause in [(model(3, error=1), "evaluates worse"), (model(1) + 0.3, "calibration has shifted")]:
+        passes, findings = against_live(rankers, candidate, model(1))
+        assert (passes, cause in findings) == (False, True), findings
+    assert against_baseline(rankers, model(1))[0]
+    assert not against_baseline(rankers, np.where(sample.tested, 1 - truth, truth))[0]
 
 
 def test_counters_find_nothing_in_coin_flips_shared_within_a_request_but_a_leak_would_show():
@@ -187,7 +251,7 @@ def test_interval_holds_zero_at_least_19_times_in_20_for_a_prediction_of_pure_no
         log = impressions(seed)
         sample = sample_of(log)
         noise = column(sample, log.assign(noise=np.random.default_rng(seed + 1000).random(2000)[log.request]), "noise")
-        found = lift(sample.test, Ranker(sample, {}).probabilities(), Ranker(sample, {}, noise).probabilities())
+        found = lift(sample.test, *(Rankers(sample, {}).fit(each).probabilities for each in (None, noise)))
         missed += not found.low <= 0 <= found.high
     assert missed <= 5
 
@@ -244,7 +308,7 @@ def test_missing_or_unreadable_feature_table_is_named(tmp_path):
 def test_unknown_catboost_option_is_named():
     sample = sample_of(impressions())
     with pytest.raises(JobError, match="depht"):
-        measure(sample, MANIFEST, EvaluateConfig(catboost={"depht": 3}), np.zeros(len(sample.tested)), {}, {})
+        Rankers(sample, {"depht": 3}).fit()
 
 
 def test_page_keeps_text_as_text_fetches_nothing_and_names_no_user(tmp_path):
@@ -256,7 +320,13 @@ def test_page_keeps_text_as_text_fetches_nothing_and_names_no_user(tmp_path):
     sample = sample_of(log, features=str(tmp_path / "f.parquet"))
     chance = column(sample, log, "chance")
     manifest = dataclasses.replace(MANIFEST, target_surface=markup)
-    report = report_on(sample, chance, manifest, {timedelta(days=9): chance[sample.tested]}, {"ceiling": chance})
+    report = report_on(
+        sample,
+        chance,
+        manifest,
+        by_vector_age={timedelta(days=9): chance[sample.tested]},
+        by_architecture={"ceiling": chance},
+    )
 
     tags, texts, parser = set(), [], HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.update([tag, *dict(attributes)])
@@ -269,3 +339,28 @@ def test_page_keeps_text_as_text_fetches_nothing_and_names_no_user(tmp_path):
     )
     assert "probably holds the label" in page
     assert "someone" not in page + json.dumps(dataclasses.asdict(report), default=str)
+
+
+OVERLAPS = """<iframe width="390" height="9000" frameborder="0" src="report.html" onload="
+const page = this.contentDocument, found = page.documentElement.scrollWidth > 390 ? ['the page'] : [];
+const labels = [...page.querySelectorAll('svg text')].map(label => [label.textContent, label.getBoundingClientRect()]);
+labels.forEach(([text, a], i) => labels.slice(i + 1).forEach(([, b]) => {
+  if (a.left < b.right + 2 && b.left < a.right + 2 && a.top < b.bottom && b.top < a.bottom) found.push(text);
+}));
+document.title = JSON.stringify([labels.length, found])"></iframe>"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("chromium-headless-shell"), reason="needs Debian's chromium-headless-shell")
+def test_no_chart_label_overlaps_another_on_a_phone(tmp_path):
+    log = impressions(chance=varied)
+    sample = sample_of(log)
+    chance = column(sample, log, "chance")
+    report = report_on(sample, chance, by_tokens_read={0: chance[::-1]}, by_architecture={"ceiling": chance})
+    small = dataclasses.replace(report.lift, percent=-0.04, low=-0.11, high=0.11, clicks=123_456)
+    (tmp_path / "report.html").write_text(render(dataclasses.replace(report, by_identity={"Account": small})))
+    (tmp_path / "phone.html").write_text(OVERLAPS)
+    browser = ["chromium-headless-shell", "--no-sandbox", "--allow-file-access-from-files", "--dump-dom"]
+    shown = subprocess.run([*browser, (tmp_path / "phone.html").as_uri()], capture_output=True, text=True, check=True)
+    labels, overlapping = json.loads(re.search("<title>(.*)</title>", shown.stdout)[1])
+    assert (labels > 20, overlapping) == (True, [])
