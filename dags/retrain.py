@@ -2,7 +2,7 @@ from airflow.sdk import DAG, Context, TriggerRule
 
 from longhist.dags.tasks.command import report_of
 from longhist.dags.tasks.declare import command, longhist_dag
-from longhist.dags.tasks.graph import switch_version
+from longhist.dags.tasks.graph import promote_version
 from longhist.jobs.config import Config
 
 DOCS = """\
@@ -21,7 +21,7 @@ def retrain(config: Config) -> DAG:
         [ingest, evaluate] >> command(config, "models")
         # The ranker's own model was fitted to the old predictions, so by default a person decides.
         if config.airflow.auto_promote:
-            evaluate >> switch_version(config, "promote", lambda context: [_trained(context)])
+            evaluate >> promote_version(config, lambda context: [_trained(context), "--retire-old"])[0]
     return dag
 
 

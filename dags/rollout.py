@@ -2,7 +2,8 @@ from airflow.sdk import DAG, Context, Param
 
 from longhist.dags.tasks.declare import command, longhist_dag
 from longhist.dags.tasks.forms import flags, model_version, texts
-from longhist.dags.tasks.graph import switch_version
+from longhist.dags.tasks.graph import promote_version, switch_after
+from longhist.dags.tasks.output import Report
 from longhist.jobs.config import Config
 
 PROMOTE_DOCS = """\
@@ -16,6 +17,9 @@ The old version stays served, for a rollback, until you run the retire DAG.
 """
 ROLLBACK_DOCS = """\
 Make the previous model version live again, and refresh it.
+
+If that version is still served, the first task makes it live at once, and the others only refresh it. If it was
+retired, it goes live at the end, once everyone is encoded again.
 
 It has no form. A second run stays on that version: to go further back, give that version to the promote DAG.
 """
@@ -34,13 +38,14 @@ def promote(config: Config) -> DAG:
         "force": Param(False, type="boolean", title="Force", description="Even if untrained, or worse than the live."),
     }
     with longhist_dag(config, "promote", PROMOTE_DOCS, params=form) as dag:
-        switch_version(config, "promote", lambda context: [*_chosen(context), *flags(context, "beside", "force")])
+        promote_version(config, lambda context: [*_chosen(context), *flags(context, "beside", "force")])
     return dag
 
 
 def rollback(config: Config) -> DAG:
     with longhist_dag(config, "rollback", ROLLBACK_DOCS) as dag:
-        switch_version(config, "rollback", lambda context: [])
+        check = command(config, "rollback", ["--if-served"], task_id="check", describe=_switched_or_not)
+        switch_after(config, check, "rollback", lambda context: [])
     return dag
 
 
@@ -52,3 +57,10 @@ def retire(config: Config) -> DAG:
 
 def _chosen(context: Context) -> list[str]:
     return texts(context, "model_version")
+
+
+def _switched_or_not(rollback: Report) -> str:
+    version = rollback["model_version"]
+    if rollback["live"] == version:
+        return f"{version} is live again. The next tasks only refresh it."
+    return f"{version} is not in Redis. {rollback['live']} stays live until the last task."

@@ -27,18 +27,30 @@ def refresh_after(config: Config, load: Command, *, merge: bool = True, plan_opt
     return publish
 
 
-def switch_version(config: Config, name: str, options: Callable[[Context], list[str]]) -> Command:
-    """check >> plan >> encode >> `name`, so that a refused version costs no GPU hours. Returns `check`."""
+def promote_version(config: Config, options: Callable[[Context], list[str]]) -> tuple[Command, Command]:
+    """Check a version first, so that a refused one costs no GPU hours. Returns the first task and the last."""
+    check = command(config, "promote", lambda run: [*options(run), "--dry-run"], task_id="check", describe=passed_gate)
+    return check, switch_after(config, check, "promote", options)
 
-    def for_everyone(context: Context) -> list[str]:
-        return ["--full", f"--model={report_of('check', context)['model_version']}"]
+
+def switch_after(config: Config, check: Command, name: str, options: Callable[[Context], list[str]]) -> Command:
+    """export >> plan >> encode >> `name`, for the version that `check` reports. Returns the last."""
+
+    def version(context: Context) -> str:
+        return str(report_of(check.task_id, context)["model_version"])
 
     def as_planned(context: Context) -> list[str]:
         return [*options(context), f"--cutoff={report_of('plan', context)['cutoff']}"]
 
-    check = command(config, name, lambda context: [*options(context), "--dry-run"], task_id="check", describe=_passed)
-    check >> _encode_shards(config, for_everyone, command(config, name, as_planned))
-    return check
+    # `promote` would export the version itself, but a catalog needs Spark, which GPU pods lack.
+    export = command(config, "export", lambda context: [version(context)])
+    switch = command(config, name, as_planned)
+    check >> export >> _encode_shards(config, lambda context: ["--full", f"--model={version(context)}"], switch)
+    return switch
+
+
+def passed_gate(gate: Report) -> str:
+    return f"{gate['model_version']} may be promoted."
 
 
 def _encode_shards(config: Config, plan_options: Arguments, then: Command, **plan_overrides: Any) -> Command:
@@ -51,7 +63,3 @@ def _encode_shards(config: Config, plan_options: Arguments, then: Command, **pla
 
 def _shard_options(plan: Report) -> list[list[str]]:
     return [[f"--plan={plan['plan']}", f"--shard={shard}"] for shard in plan["shards"]]
-
-
-def _passed(check: Report) -> str:
-    return f"{check['model_version']} has passed its checks."

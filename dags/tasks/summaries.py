@@ -8,6 +8,7 @@ TEMPLATES = {
     "audit": "The sampled vectors in Redis agree with the plain model.",
     "encode": "Encoded {encoded:,} users; {unchanged:,} were unchanged.",
     "evaluate": "Evaluated {model_version}. The full report is {report}.",
+    "export": "{model_version} is exported for the ranker.",
     "forget": "Forgot {forgotten:,} users. Their bytes leave the warehouse within {bytes_gone_within_days} days.",
     "ingest": "Read {rows:,} new rows: {accepted:,} accepted, {rejected:,} rejected.",
     "merge": "Added {rows:,} rows to the timelines.",

@@ -85,6 +85,12 @@ def test_a_backfill_that_was_refused_is_not_followed_by_a_refresh(run):
         run(ECHO, "backfill", "plan", form)
 
 
+def test_an_automatic_promotion_retires_old_versions(run):
+    reports = {"train": {"model_version": "v2"}, "plan": {"cutoff": "T"}}
+    promoted = run(ECHO, "retrain", "promote", settings="auto_promote = true", reports=reports)
+    assert promoted["argv"] == ["promote", "--json", "v2", "--retire-old", "--cutoff=T"]
+
+
 def test_blank_lines_in_a_form_are_ignored(run, write_config):
     form = {"users": ["", "puid:1 ", "  ", "uniq:2", ""]}
     params = build_dags(write_config())["longhist_forget"].params

@@ -137,7 +137,8 @@ def test_a_version_is_promoted_rolled_back_and_retired_from_forms(project, api):
     promoted = api.run("longhist_promote", {"model_version": new, "force": True})
     assert total(promoted, "encoded") >= len(USERS)
     assert (promoted["promote"].report["encoded"], project.store.live_version()) == (0, new)
-    assert api.run("longhist_rollback").state == "success"
+    rollback = api.run("longhist_rollback")
+    assert (rollback.state, rollback["check"].report["live"]) == ("success", old)
     assert project.store.live_version() == old
     assert api.run("longhist_retire", {"model_version": new})["retire"].report["served"] == [old]
 
