@@ -1,4 +1,4 @@
-"""What parsing the nine DAGs costs, beside a DAG file with one empty task, each in a fresh interpreter."""
+"""What parsing the DAGs costs, beside a DAG file with one empty task, each in a fresh interpreter."""
 
 import json
 import os
