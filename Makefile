@@ -58,7 +58,7 @@ system:
 	touch $@
 
 .tools:
-	-micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge docker-compose etcd kubernetes-client kubernetes-server seaweedfs
+	-micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge docker-compose etcd go-nocgo kubernetes-client kubernetes-server seaweedfs
 
 build/oldest: .venv/installed
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@

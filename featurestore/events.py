@@ -88,15 +88,21 @@ def unpack_live(members: Sequence[bytes], key: str) -> list[Event]:
     return events
 
 
-def _time(value: Any) -> int:
-    if isinstance(value, str):
-        value = (
-            float(value) if len(value) > 8 and value.replace(".", "", 1).isdigit() else datetime.fromisoformat(value)
-        )
+def read_time(value: Any) -> int:
+    """Microseconds since 1970, of a `datetime`, ISO 8601 text or a Unix time."""
+    if isinstance(value, str) and len(value) > 8 and value.replace(".", "", 1).isdecimal():
+        value = float(value)
+    elif isinstance(value, str):
+        try:
+            value = datetime.fromisoformat(value)
+        except ValueError:
+            raise ValueError("it is not ISO 8601 or a Unix time") from None
     if isinstance(value, datetime):
         micros = (value.replace(tzinfo=value.tzinfo or UTC) - EPOCH) // timedelta(microseconds=1)
-    else:  # a Unix time, whose size tells its unit
+    elif 0 < value < 1e20:  # the size of the number tells its unit
         micros = round(value * next((scale for scale in (1e6, 1e3, 1) if value * scale < 1e17), 1e-3))
+    else:
+        micros = 0
     if not MICROS_IN_1980 <= micros < 2**53:
         raise ValueError("it is before 1980, or centuries away")
     return micros
@@ -120,20 +126,27 @@ def _position(value: Any) -> int:
     return int(float(value))
 
 
+def read_features(value: Any) -> list[object]:
+    """A list of features, or the text of just one."""
+    if isinstance(value, str) and not value.lstrip(" ").startswith("["):
+        return [value.strip(" ")]
+    return _list_of(_scalar)(value)
+
+
 def _list_of(check: Callable[[Any], object]) -> Callable[[Any], list[object]]:
     def check_list(values: Any) -> list[object]:
         if not isinstance(values, list | tuple):
-            raise TypeError("it is not a list")
+            raise ValueError("it is not a list")
         return list(map(check, values))
 
     return check_list
 
 
 _CHECKS: dict[str, Callable[[Any], object]] = {
-    **dict.fromkeys(["timestamp", "clicked_at"], _time),
+    **dict.fromkeys(["timestamp", "clicked_at"], read_time),
     **dict.fromkeys(["surface", "event_id", "impression_id", "request_id", "item_id"], _scalar),
     **dict.fromkeys(["query", "page", "device", "text"], _scalar),
-    **dict.fromkeys(["context_features", "item_features"], _list_of(_scalar)),
+    **dict.fromkeys(["context_features", "item_features"], read_features),
     "clicked": _flag,
     "position": _position,
     "text_embedding": _list_of(float),

@@ -9,6 +9,7 @@ from longhist.featurestore.events import Event, checked, pack_live, unpack_live,
 from longhist.featurestore.keys import Keys, digest
 from longhist.featurestore.lookup import Steps
 from longhist.featurestore.scripts import script
+from longhist.featurestore.users import canonical_user
 
 T = TypeVar("T")
 Commands = Generator[list[Command], list[Any], T]
@@ -31,7 +32,7 @@ class RecentEvents:
                 arguments += [event["timestamp"], str(event.get("surface", "")), pack_live(event)]
             except ValueError as error:
                 raise ValueError(f"events[{number}]: {error}.") from None
-        name = digest(user)
+        name = digest(canonical_user(user))
         keys = [self._keys.live_terms(name[0]), self._keys.live(name)]
         match (yield [script("record", keys, *arguments)])[0]:
             case [b"surface", number]:
@@ -43,12 +44,12 @@ class RecentEvents:
         raise self._unavailable()
 
     def read(self, user: str) -> Commands[list[Event]]:
-        name = digest(user)
+        name = digest(canonical_user(user))
         return self._events(name, *(yield self._reads(name)))
 
     def read_beside(self, user: str, lookup: Steps[T]) -> Commands[tuple[T, list[Event]]]:
         """The events travel in the first round trip of `lookup`."""
-        name = digest(user)
+        name = digest(canonical_user(user))
         *values, live, seed, covered = yield _gets(next(lookup)) + self._reads(name)
         try:
             while True:

@@ -17,6 +17,7 @@ from longhist.jobs.errors import JobError, TransientError
 EXTRAS = {
     **dict.fromkeys(["deltalake", "fsspec", "pyarrow", "tqdm"], "warehouse"),
     **dict.fromkeys(["safetensors", "torch"], "encode"),
+    **dict.fromkeys(["fastapi", "prometheus_client", "uvicorn"], "serve"),
     "pyspark": "spark",
     **dict.fromkeys(["catboost", "jinja2", "pandas"], "evaluate"),
     "airflow": "airflow",

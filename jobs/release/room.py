@@ -7,6 +7,7 @@ import pyarrow.compute as pc
 
 from longhist.featurestore import Record, StoreWriter, bytes_per_record, digest
 from longhist.jobs.config import Config
+from longhist.jobs.refresh.seed import bytes_needed
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.events import COPY_SCHEMA
 from longhist.jobs.warehouse.parquet import scan
@@ -25,11 +26,12 @@ def lack_of_room(
     sample, total = _users_with_a_vector(config, warehouse, cutoff or datetime.now(UTC) - manifest.lag)
     records = writer.records(manifest.model_version, list(map(digest, sample[:USERS_LOOKED_UP])))
     missing = round(total * sum(not isinstance(record, Record) for record in records) / max(len(records), 1))
-    needed = missing * bytes_per_record(manifest.width)
+    needed = missing * bytes_per_record(manifest.width) + bytes_needed(config, warehouse, writer, [manifest])
     if needed <= free:
         return None
+    events = " with recent events" if config.redis.recent_events else ""
     return (
-        f"Redis has {free / 1e6:,.1f} MB free, and {missing:,} vectors of {manifest.model_version} need "
+        f"Redis has {free / 1e6:,.1f} MB free, and {missing:,} vectors of {manifest.model_version}{events} need "
         f"{needed / 1e6:,.1f} MB. Retire a version that is no longer read, or give Redis more memory."
     )
 

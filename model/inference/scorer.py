@@ -40,6 +40,12 @@ class Candidates:
     vectors: Tensor
     model_version: str
 
+    @staticmethod
+    def joined(parts: Sequence["Candidates"]) -> "Candidates":
+        """Some parts of one model version, end to end."""
+        (version,) = {part.model_version for part in parts}
+        return Candidates(torch.cat([part.vectors for part in parts]), version)
+
     def __len__(self) -> int:
         return len(self.vectors)
 
