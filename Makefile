@@ -62,8 +62,8 @@ system:
 
 build/oldest: .venv/installed
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@
-	$(BIN)/uv pip install --quiet --python $@ --resolution lowest-direct --editable '.[evaluate,spark,train]'
-	$(BIN)/uv pip install --quiet --python $@ hypothesis psutil pytest pytest-timeout
+	$(BIN)/uv pip install --quiet --python $@ --resolution lowest-direct --editable '.[evaluate,serve,spark,train]'
+	$(BIN)/uv pip install --quiet --python $@ httpx hypothesis psutil pytest pytest-timeout
 
 # Airflow 3.1.0 and the light package. Airflow's own libraries are as in its week of release, as its constraints pin them.
 build/oldest-airflow: .venv/installed

@@ -2,6 +2,7 @@
 #   export LONGHIST_PROJECT=$PWD POSTGRES_PASSWORD=...
 #   docker compose -f docker/compose.yaml up --build
 # The UI is at http://127.0.0.1:8080, and the api-server's log gives the password of "admin".
+# For `longhist serve` at http://127.0.0.1:8321, also export LONGHIST_SERVE_TOKEN, and put `--profile serve` before `up`.
 name: longhist
 
 x-airflow: &airflow
@@ -72,6 +73,26 @@ services:
   triggerer:
     <<: *airflow
     command: [airflow, triggerer, --skip-serve-logs]
+
+  serve:
+    profiles: [serve]
+    image: longhist-cpu
+    pull_policy: never
+    restart: unless-stopped
+    # Inside its container it must listen beyond loopback, so it refuses to start without a token.
+    command: [longhist, serve, --host=0.0.0.0]
+    environment:
+      LONGHIST_CONFIG: /project/longhist.toml
+      LONGHIST_REDIS_URL: redis://redis:6379/0
+      LONGHIST_SERVE_TOKEN: ${LONGHIST_SERVE_TOKEN:-}
+    ports: ["127.0.0.1:8321:8321"]
+    volumes:
+      - ${LONGHIST_PROJECT:?Name the folder that holds longhist.toml}:/project
+      - warehouse:/project/warehouse
+    stop_grace_period: 30s
+    depends_on:
+      migrate: {condition: service_completed_successfully} # which builds the image
+      redis: {condition: service_healthy}
 
 volumes:
   airflow:

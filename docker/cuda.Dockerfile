@@ -1,4 +1,4 @@
-# Encoding, training and evaluation on a GPU: no JVM, no Airflow. From the repository's root:
+# Encoding, training, evaluation and serving on a GPU: no JVM, no Airflow. From the repository's root:
 #   docker build -f docker/cuda.Dockerfile -t longhist-cuda .
 # torch's wheels bring the CUDA libraries, and the node brings the driver.
 FROM debian:bookworm-slim
@@ -16,7 +16,7 @@ COPY constraints.txt /src/
 RUN pip install --no-cache-dir --constraint /src/constraints.txt torch
 
 COPY . /src
-RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[evaluate,train]'
+RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[evaluate,serve,train]'
 
 USER 50000
 WORKDIR /home/longhist

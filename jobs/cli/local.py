@@ -26,7 +26,7 @@ def init(folder: Path) -> object:
 
 @command(needs_config=False)
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default="longhist-demo")
-@click.option("--keep-running", is_flag=True, help="Leave Airflow and Redis up afterwards, until Ctrl-C.")
+@click.option("--keep-running", is_flag=True, help="Leave Airflow, Redis and the server up, until Ctrl-C.")
 def demo(folder: Path, keep_running: bool) -> object:
     """Run it all on simulated logs, with its own Redis and Airflow, in FOLDER (default: longhist-demo)."""
     from longhist.jobs.local.demo import run_demo

@@ -8,50 +8,35 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from longhist.featurestore import VectorStore
 from longhist.jobs.config import Config, load_config
 from longhist.jobs.errors import JobError, UsageError
-from longhist.jobs.ingest.merge import merge
-from longhist.jobs.ingest.spark import Spark, require_java
+from longhist.jobs.ingest.spark import require_java
 from longhist.jobs.local.api import DagRun
-from longhist.jobs.local.child_process import LONGHIST
-from longhist.jobs.local.servers import require_redis, serve, wait_until
+from longhist.jobs.local.demo_ranker import Ranking, demo_ranker
+from longhist.jobs.local.servers import require_redis, wait_until
 from longhist.jobs.local.stack import STATE, Stack, local_stack, sole_use
-from longhist.jobs.operations.inspect import inspect
-from longhist.jobs.release.export import export
 from longhist.jobs.simulation import simulate
-from longhist.jobs.warehouse import Warehouse
-from longhist.model import Scorer
 
 log = logging.getLogger(__name__)
 
 USERS, DAYS, MEAN_EVENTS = 500, 40, 250
 NEW_DAYS = 4
 """The newest logs arrive after training, for the daily DAG to find."""
-CANDIDATES = 6
-REDIS_TIMEOUT = 10  # a ranker's default is for a Redis that does not share its cores with training
 SETTINGS = """
 [model]
 size = "tiny"
 
+[redis]
+recent_events = true
+
 [airflow]
 retries = 0
 """
-OWN_FOLDERS = ("logs", "undelivered", "warehouse", "export")
-
-
-@dataclass(frozen=True)
-class Ranking:
-    user: str
-    vector_width: int
-    vector_age_days: float
-    recent_events: int
-    query: str
-    click_probabilities: dict[str, float]
+DEMO_FOLDERS = ("logs", "undelivered", "warehouse", "export")
 
 
 @dataclass(frozen=True)
@@ -70,7 +55,8 @@ class DemoReport:
             [
                 "",
                 *(f"{run}\n" for run in self.runs),
-                f"The ranker read {ranking.user} from Redis: {ranking.vector_width} numbers from model "
+                f"The ranker asked longhist serve, at {ranking.server}, about {ranking.user}.",
+                f"Their vector in Redis: {ranking.vector_width} numbers from model "
                 f"{self.model_version}, {ranking.vector_age_days:.1f} days old.",
                 f'With that and their {ranking.recent_events} latest events, for the query "{ranking.query}":',
                 *(f"  {chance:6.1%}  {ad}" for ad, chance in ranking.click_probabilities.items()),
@@ -85,36 +71,31 @@ class DemoReport:
 
 @contextlib.contextmanager
 def run_demo(folder: Path) -> Iterator[tuple[Stack, DemoReport]]:
-    """Airflow and Redis stay up until the block ends."""
+    """Airflow, Redis and `longhist serve` stay up until the block ends."""
     started = time.monotonic()
     require_java()
     require_redis()
-    with _claimed(folder):
+    with _cleared(folder):
         config = _simulate(folder)
-        with (
-            # The daily DAG needs a model, and a model needs logs. So the first are read here, while Airflow starts.
-            serve("ingest", [*LONGHIST, "ingest", f"--config={config.file}"], folder / STATE) as first_load,
-            local_stack(config, own_redis=True) as stack,
-            VectorStore.from_url(str(stack.redis_url), timeout=REDIS_TIMEOUT) as store,
-        ):
-            first_load.finish()
-            with Spark(config) as spark:
-                merge(spark, config, Warehouse(config))
+        with local_stack(config, own_redis=True) as stack:
+            api = stack.airflow.api
             stack.watch_clicks()
-            retrain = _succeeded(stack.airflow.api.run("longhist_retrain"))
+            retrain = _succeeded(api.run("longhist_retrain"))
             evaluation = retrain["evaluate"].report or {}
             version = evaluation["model_version"]
-            promote = _succeeded(stack.airflow.api.run("longhist_promote", {"model_version": version}))
+            promote = _succeeded(api.run("longhist_promote", {"model_version": version}))
             user = _deliver_new_logs(folder)
-            daily = _succeeded(stack.airflow.api.run("longhist_daily"))
-            runs = [retrain, promote, daily, _click(stack, store, user)]
-            ranking = _rank(config, store, user)
-            seconds = time.monotonic() - started
-            yield stack, DemoReport(folder, version, runs, ranking, evaluation["lift"], evaluation["report"], seconds)
+            daily = _succeeded(api.run("longhist_daily"))
+            with demo_ranker(stack) as ranker:
+                log.info("%s clicks, and the ranker tells longhist serve", user)
+                ranker.click(user)
+                runs, ranking = [retrain, promote, daily, _click_refresh(stack)], ranker.rank(user)
+                lift, page, seconds = evaluation["lift"], evaluation["report"], time.monotonic() - started
+                yield stack, DemoReport(folder, version, runs, ranking, lift, page, seconds)
 
 
 @contextlib.contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
+def _cleared(folder: Path) -> Iterator[None]:
     """Clear away an earlier demo, and nothing else."""
     lock = folder / STATE / ".demo"
     if not lock.exists() and any(folder.glob("*")):
@@ -122,7 +103,7 @@ def _claimed(folder: Path) -> Iterator[None]:
     with sole_use(lock):
         # `longhist up` may be running on the earlier demo's config.
         with sole_use(lock.with_name("longhist.lock")):
-            for name in OWN_FOLDERS:
+            for name in DEMO_FOLDERS:
                 shutil.rmtree(folder / name, ignore_errors=True)
         yield
 
@@ -151,32 +132,10 @@ def _deliver_new_logs(folder: Path) -> str:
     return f"puid:{accounts.most_common(1)[0][0]}"
 
 
-def _click(stack: Stack, store: VectorStore, user: str) -> DagRun:
-    log.info("%s clicks, and the ranker calls notify_click", user)
-    store.notify_click(user)
+def _click_refresh(stack: Stack) -> DagRun:
     api = stack.airflow.api
     wait_until(lambda: api.runs("longhist_click"), list(stack.airflow.servers.values()), "longhist_click")
     return _succeeded(api.wait("longhist_click", api.runs("longhist_click")[0]["dag_run_id"]))
-
-
-def _rank(config: Config, store: VectorStore, user: str) -> Ranking:
-    """What the ranker does for one request. Its buffer of recent events is played by `inspect`."""
-    warehouse = Warehouse(config)
-    scorer = Scorer.load(export(config, warehouse, store.live_version(), config.file.parent / "export").folder)
-    events = inspect(config, warehouse, user, datetime.now(UTC)).events
-    recent = events[-scorer.max_recent_events :]
-    ads = [event for event in events if event["surface"] == config.ads_surfaces[0]]
-    context = {name: ads[-1][name] for name in ("surface", "query", "page", "device", "context_features")}
-    distinct = {ad["text"]: {name: ad[name] for name in ("item_id", "text", "item_features")} for ad in ads}
-    candidates = list(distinct.values())[-CANDIDATES:]
-
-    found = store.get(user, model_version=scorer.model_version)
-    if found is None:
-        raise JobError(f"Redis holds no vector for {user}.")
-    chances = scorer.score(found, recent, context, candidates).tolist()
-    ranked = sorted(zip(chances, (candidate["text"] for candidate in candidates), strict=True), reverse=True)
-    age = found.age / timedelta(days=1)
-    return Ranking(user, len(found.vector), age, len(recent), context["query"], {ad: chance for chance, ad in ranked})
 
 
 def _succeeded(run: DagRun) -> DagRun:

@@ -23,6 +23,7 @@ from longhist.dags import build_dags
 from longhist.dags.tasks.declare import command
 from longhist.dags.tasks.pod_spec import pod_spec
 from longhist.featurestore import VectorStore
+from longhist.jobs.cli import main
 from longhist.jobs.config import load_config
 from longhist.jobs.config.airflow import TIMEOUTS
 from longhist.jobs.local.child_process import LONGHIST
@@ -134,6 +135,17 @@ def test_the_api_server_accepts_every_pod_under_the_restricted_policy(cluster, c
 
 
 @pytest.mark.slow
+def test_the_pods_of_serve_meet_the_restricted_policy_and_give_it_options_that_it_has(cluster):
+    deployment = cluster.admin.get("/apis/apps/v1/namespaces/longhist/deployments/longhist-serve").json()
+    spec = deployment["spec"]["template"]["spec"]
+    answer = cluster.admin.post(PODS, json={"metadata": {"name": "serve"}, "spec": spec}, params={"dryRun": "All"})
+    assert answer.is_success, answer.text
+    [container] = spec["containers"]
+    _, name, *options = container["args"]
+    assert main.commands[name].make_context(name, options).params["port"] == container["ports"][0]["containerPort"]
+
+
+@pytest.mark.slow
 def test_spark_starts_in_a_pod_under_another_user_id(tmp_path, redis_url):
     as_user = ["unshare", "--user", "--map-user=12345", "--mount", "--keep-caps"]
     require("unshare")
@@ -209,6 +221,8 @@ def test_pods_take_logs_to_redis_through_a_preemption_and_show_no_secret(tmp_pat
 def test_the_compose_file_is_valid_and_its_ports_are_on_loopback(tmp_path):
     require("docker-compose")
     environment = os.environ | {"LONGHIST_PROJECT": str(tmp_path), "POSTGRES_PASSWORD": PASSWORD}
-    check = ["docker-compose", "--file", ROOT / "docker" / "compose.yaml", "config", "--format=json"]
+    check = ["docker-compose", "--file", ROOT / "docker" / "compose.yaml", "--profile=serve", "config", "--format=json"]
     services = json.loads(subprocess.run(check, env=environment, capture_output=True, check=True).stdout)["services"]
     assert {port["host_ip"] for service in services.values() for port in service.get("ports", [])} == {"127.0.0.1"}
+    _, name, *options = services["serve"]["command"]
+    assert main.commands[name].make_context(name, options).params["port"] == services["serve"]["ports"][0]["target"]
