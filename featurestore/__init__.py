@@ -13,9 +13,11 @@ from longhist.featurestore.errors import (
 )
 from longhist.featurestore.keys import digest
 from longhist.featurestore.lookup import UserVector
+from longhist.featurestore.origin import Commit, Erasure, Origin
 from longhist.featurestore.publication import Outcome, Publication, VersionWriter
 from longhist.featurestore.reader import AsyncVectorStore, VectorStore
 from longhist.featurestore.record import Kind, Record
+from longhist.featurestore.server import Incident
 from longhist.featurestore.state import Served, State
 from longhist.featurestore.users import canonical_user
 from longhist.featurestore.writer import Memory, StoreWriter, bytes_per_record
@@ -25,12 +27,16 @@ __all__ = [
     "Backlog",
     "ClickQueue",
     "ClickWatch",
+    "Commit",
     "DamagedRecordError",
+    "Erasure",
     "ForeignKeysError",
+    "Incident",
     "IncompletePublicationError",
     "Kind",
     "Memory",
     "NewerFormatError",
+    "Origin",
     "Outcome",
     "Publication",
     "RecentEventsUnavailableError",

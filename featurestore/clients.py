@@ -1,18 +1,21 @@
 """redis-py's clients for an address, and what their errors mean."""
 
+from collections.abc import Callable
 from typing import Any
 
 import redis
 import redis.asyncio
 from redis import exceptions
 from redis.backoff import NoBackoff
+from redis.credentials import CredentialProvider
 
 from longhist.featurestore.address import Address
 from longhist.featurestore.errors import RedisUnavailableError
 
 FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError)
-# What a failover or a moving slot looks like while it lasts.
-PASSING = (
+READ_ONLY, NOT_PERMITTED = exceptions.ReadOnlyError, exceptions.NoPermissionError
+# The errors of a failover or a moving slot, which end by themselves.
+TRANSIENT = (
     *(exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError, exceptions.ClusterError),
     *(exceptions.TryAgainError, exceptions.AskError, exceptions.RedisClusterException),
 )
@@ -27,13 +30,29 @@ DIAGNOSES: dict[type[Exception] | tuple[type[Exception], ...], str] = {
 }
 
 
-def connect(address: Address, timeout: float, *, for_asyncio: bool) -> Any:
+class Login(CredentialProvider):
+    """Asking for the login is the one hook that all of redis-py's clients call for each new connection."""
+
+    def __init__(self, username: str | None, password: str | None, on_connect: Callable[[], None]) -> None:
+        self._login = (username, password or "") if username else (password,) if password else ()
+        self._on_connect = on_connect
+
+    def get_credentials(self) -> Any:
+        self._on_connect()
+        return self._login
+
+    async def get_credentials_async(self) -> Any:
+        return self.get_credentials()
+
+
+def connect(address: Address, timeout: float, on_connect: Callable[[], None], *, for_asyncio: bool) -> Any:
     library: Any = redis.asyncio if for_asyncio else redis  # their classes take the same arguments
-    options = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "max_connections": 10_000, "protocol": 2}
-    options |= address.options
+    defaults = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "max_connections": 10_000, "protocol": 2}
+    options: dict[str, Any] = defaults | address.options
     sentinel_login = {name: options.pop(f"sentinel_{name}", None) for name in ("username", "password")}
-    # A pooled connection may have been closed while idle, so that is tried again. A timeout is not.
-    retry = library.retry.Retry(NoBackoff(), 1, (exceptions.ConnectionError,))
+    options["credential_provider"] = Login(options.pop("username", None), options.pop("password", None), on_connect)
+    # One retry, on a new connection: the old one may have been closed while idle, or lead to a demoted primary.
+    retry = library.retry.Retry(NoBackoff(), 1, (exceptions.ConnectionError, exceptions.ReadOnlyError))
     if address.topology == "cluster":
         nodes = [library.cluster.ClusterNode(*host) for host in address.hosts]
         return library.RedisCluster(startup_nodes=nodes, retry=retry, require_full_coverage=False, **options)

@@ -1,11 +1,13 @@
 """One way to talk to Redis, whatever its topology, and one family of errors."""
 
+import itertools
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from longhist.featurestore.address import Address
+from longhist.featurestore.server import INFO_SECTIONS, ServerInfo
 
 Command = tuple[str | bytes | int, ...]
 
@@ -21,10 +23,16 @@ class Endpoint:
 
         self.address = Address.parse(url)
         self.clustered = self.address.topology == "cluster"
-        self._connect = partial(clients.connect, self.address, timeout, for_asyncio=self._for_asyncio)
+        self._connect = partial(clients.connect, self.address, timeout, self._count, for_asyncio=self._for_asyncio)
         self._explain = partial(clients.explain, self.address)
-        self._failures, self._passing = clients.FAILURES, clients.PASSING
+        self._failures, self._transient = clients.FAILURES, clients.TRANSIENT
+        self._read_only, self._not_permitted = clients.READ_ONLY, clients.NOT_PERMITTED
         self._opened: Any = None
+        self._numbers = itertools.count(1)
+        self.generation = 0  # changes with every new connection, behind which there may be another server
+
+    def _count(self) -> None:
+        self.generation = next(self._numbers)
 
     @property
     def _client(self) -> Any:
@@ -39,6 +47,16 @@ class Endpoint:
             return []
         is_managed = self.address.topology == "sentinel"
         return [client, *(client.connection_pool.sentinel_manager.sentinels if is_managed else ())]
+
+    def _met_a_replica(self, replies: Sequence[Any]) -> bool:
+        """After a failover behind one address, only a new connection reaches the primary. redis-py sees to that for a
+        single command, but not for a pipeline.
+        """
+        return not self.clustered and any(isinstance(reply, self._read_only) for reply in replies)
+
+    def _route_to(self, key: str) -> dict[str, Any]:
+        """Options that send a command with no key to the server that holds `key`."""
+        return {"target_nodes": self._client.get_node_from_key(key)} if self.clustered else {}
 
     @staticmethod
     def _queue(client: Any, commands: Sequence[Command]) -> Any:
@@ -79,8 +97,11 @@ class Connection(Endpoint):
     def run(self, commands: Sequence[Command]) -> list[Any]:
         """The replies to some commands, in one round trip. With patience, each must be safe to repeat."""
         replies = self._attempt(commands)
+        if self._met_a_replica(replies):
+            self._client.connection_pool.disconnect(inuse_connections=False)
+            replies = self._attempt(commands)
         deadline = time.monotonic() + self._patience
-        while waiting := [index for index, reply in enumerate(replies) if isinstance(reply, self._passing)]:
+        while waiting := [index for index, reply in enumerate(replies) if isinstance(reply, self._transient)]:
             if not self._has_answered or time.monotonic() >= deadline:
                 break
             time.sleep(0.2)
@@ -90,15 +111,24 @@ class Connection(Endpoint):
         self._has_answered = True
         return replies
 
-    def memory(self, keys: Sequence[str]) -> list[dict[str, Any]]:
-        """For each key, INFO MEMORY from the primary that holds it."""
-        if not self.clustered:
-            return [self.call("INFO", "memory")] * len(keys)
-        self.fetch(keys)  # which also learns where their slots are now
-        holders = [self._client.get_node_from_key(key) for key in keys]
-        nodes = {node.name: node for node in holders}
-        answers = {name: self.call("INFO", "memory", target_nodes=node) for name, node in nodes.items()}
-        return [answers[node.name] | {"node": node.name} for node in holders]
+    def server(self, key: str) -> ServerInfo | None:
+        """The server that holds a key which has just been read; None if this user may not ask."""
+        try:
+            return ServerInfo.parse(self._client.execute_command("INFO", *INFO_SECTIONS, **self._route_to(key)))
+        except self._not_permitted:
+            return None
+        except self._failures as error:
+            raise self._explain(error) from None
+
+    def servers(self, keys: Sequence[str]) -> list[ServerInfo]:
+        """The server that holds each key. Each server is asked once."""
+        self.fetch(keys)  # which waits out a failover, and learns where a cluster's slots are now
+        nodes = [self._client.get_node_from_key(key).name if self.clustered else "" for key in keys]
+        answers = {
+            node: ServerInfo.parse(self.call("INFO", *INFO_SECTIONS, **self._route_to(key)))
+            for node, key in dict(zip(nodes, keys, strict=True)).items()
+        }
+        return [answers[node] for node in nodes]
 
     def scan(self, pattern: str) -> Iterator[bytes]:
         try:
@@ -135,8 +165,19 @@ class AsyncConnection(Endpoint):
 
     async def run(self, commands: Sequence[Command]) -> list[Any]:
         try:
-            pipeline = self._queue(self._client, commands)
-            return self._answers(await pipeline.execute(raise_on_error=False))
+            replies = await self._queue(self._client, commands).execute(raise_on_error=False)
+            if self._met_a_replica(replies):
+                await self._client.connection_pool.disconnect(inuse_connections=False)
+                replies = await self._queue(self._client, commands).execute(raise_on_error=False)
+            return self._answers(replies)
+        except self._failures as error:
+            raise self._explain(error) from None
+
+    async def server(self, key: str) -> ServerInfo | None:
+        try:
+            return ServerInfo.parse(await self._client.execute_command("INFO", *INFO_SECTIONS, **self._route_to(key)))
+        except self._not_permitted:
+            return None
         except self._failures as error:
             raise self._explain(error) from None
 

@@ -54,14 +54,19 @@ class Keys:
         return [self.record(version, packed[at : at + DIGEST_BYTES]) for at in range(0, len(packed), DIGEST_BYTES)]
 
     def covered(self, version: str, partition: int) -> str:
-        """It exists for as long as no record of the last full publication can have expired."""
+        """The stamp of the last full publication. It expires before any record of that publication can."""
         return f"{self._prefixes[partition]}{version}:covered"
 
     def progress(self, version: str, partition: int, publication: str) -> str:
         return f"{self._prefixes[partition]}{version}:publication-{publication}"
 
-    def pattern(self, version: str) -> str:
-        return f"{self.name}:{{??}}:{checked_name(version)}:*"
+    def shards(self, version: str, partition: int, count: int) -> str:
+        """The stamp of each shard that has finished, where a publication is split into `count` shards."""
+        return f"{self._prefixes[partition]}{version}:shards-{count}"
+
+    def pattern(self, version: str | None = None) -> str:
+        """Matches the keys of a version, or else all keys of all partitions."""
+        return f"{self.name}:{{??}}:*" if version is None else f"{self.name}:{{??}}:{checked_name(version)}:*"
 
     # Recent events belong to no model version. No version's name starts with an underscore.
     def seed(self, user: bytes) -> str:
@@ -84,3 +89,6 @@ class Keys:
 
     def clicks(self, part: str) -> str:
         return f"{self.name}:{{clicks}}:{part}"
+
+    def warehouse(self, part: str) -> str:
+        return f"{self.name}:{{warehouse}}:{part}"

@@ -1,26 +1,34 @@
-"""How a read is answered, with no I/O: each step yields the keys that it wants and is sent their values.
+"""How a read is answered, with no I/O, so that the blocking and the asyncio reader can share it.
 
-The blocking and the asyncio reader both drive these.
+A step yields a list of keys and is sent their values, or yields one key and is sent the `ServerInfo` of its server.
 """
 
+import logging
+import time
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from longhist.featurestore.connection import Endpoint
 from longhist.featurestore.errors import VersionUnavailableError
 from longhist.featurestore.keys import Keys, digest
 from longhist.featurestore.record import to_time, unpack, widen
+from longhist.featurestore.server import Incident, Stamp
 from longhist.featurestore.state import State, parse_state
 from longhist.featurestore.users import canonical_user
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
-Steps = Generator[list[str], list[bytes | None], T]
+Steps = Generator[list[str] | str, Any, T]
 
 USERS_PER_TRIP = 1000
+RECHECK_SECONDS = 1.0
+CHECKS_KEPT = 1024
 REBUILD = "`longhist publish` rebuilds it."
 
 
@@ -38,10 +46,19 @@ class UserVector:
         return datetime.now(UTC) - self.cutoff
 
 
+class ServerCheck(NamedTuple):
+    generation: int  # of the connection
+    at: float
+    incident: Incident | None = None
+    can_evict: bool = False
+
+
 class Lookup:
-    def __init__(self, keys: Keys) -> None:
-        self._keys = keys
+    def __init__(self, keys: Keys, endpoint: Endpoint) -> None:
+        self._keys, self._endpoint = keys, endpoint
         self._last_live: str | None = None
+        self._checks: dict[bytes, ServerCheck] = {}  # by stamp, of which each server has its own
+        self._may_ask = True
 
     def live_version(self) -> Steps[str]:
         (state,) = yield [self._keys.state(0)]
@@ -61,26 +78,66 @@ class Lookup:
         keys, home = self._keys, users[0][0]
         version = asked if asked is not None else self._last_live or (yield from self.live_version())
         names = [keys.record(version, user) for user in users]
-        marks = [keys.state(home), keys.covered(version, home)]
+        # In a cluster each partition may be on a server of its own.
+        others = list({user[0] for user in users} - {home}) if self._endpoint.clustered else []
+        wanted = [keys.state(home), keys.covered(version, home), *names, *(keys.covered(version, p) for p in others)]
         if asked is not None:
-            state, covered, *records = yield marks + names
+            state, covered, *values = yield wanted
         else:
             # One copy of the state says which version is live, so that it changes in one step.
-            first_state, state, covered, *records = yield [keys.state(0), *marks, *names]
+            first_state, state, covered, *values = yield [keys.state(0), *wanted]
             if (live := self._live(first_state)) != version:
                 return (yield from self._batch(users, live))
         self._require_complete(state, version)
+        records, stamps = values[: len(users)], {home: covered}
+        if others:
+            stamps.update(zip(others, values[len(users) :], strict=True))
 
         # A missing record means "no history" only where nothing can have been lost or have expired.
-        if None in records:
-            missed = {user[0] for user, record in zip(users, records, strict=True) if record is None}
-            others = [keys.covered(version, partition) for partition in missed - {home}]
-            if (home in missed and covered is None) or (others and None in (yield others)):
-                raise VersionUnavailableError(
-                    f"Redis has lost vectors of model version {version}, or they have expired, "
-                    f"so a user with none may not be new. {REBUILD}"
-                )
+        missed = {user[0] for user, record in zip(users, records, strict=True) if record is None}
+        if unread := list(missed - stamps.keys()):
+            stamps.update(zip(unread, (yield [keys.covered(version, p) for p in unread]), strict=True))
+        if missed and any(stamps[partition] is None for partition in missed):
+            raise VersionUnavailableError(
+                f"Redis has lost vectors of model version {version}, or they have expired, "
+                f"so a user with none may not be new. {REBUILD}"
+            )
+        for stamp, partition in {stamp: partition for partition, stamp in stamps.items() if stamp}.items():
+            has_miss = any(stamps[p] == stamp for p in missed)
+            yield from self._require_no_loss(stamp, version, partition, has_miss)
         return version, _decode(records, names, version)
+
+    def _require_no_loss(self, stamp: bytes, version: str, partition: int, has_miss: bool) -> Steps[None]:
+        """A restart closes every connection, and an eviction shows only as a miss: other reads need no new check."""
+        check = self._checks.get(stamp)
+        if (
+            check is None
+            or check.generation != self._endpoint.generation
+            or (has_miss and check.can_evict and check.incident is not Incident.EVICTED)
+            or ((has_miss or check.incident is Incident.RESTARTED) and time.monotonic() - check.at > RECHECK_SECONDS)
+        ):
+            if len(self._checks) >= CHECKS_KEPT:
+                self._checks.clear()
+            check = self._checks[stamp] = yield from self._check_server(stamp, self._keys.covered(version, partition))
+        if check.incident is Incident.RESTARTED:
+            raise VersionUnavailableError(
+                f"Redis restarted from a snapshot, which may hold erased users and lack new ones. {REBUILD}"
+            )
+        if check.incident is Incident.EVICTED and has_miss:
+            raise VersionUnavailableError(
+                "Redis has evicted keys, so a user with no vector may not be new. "
+                f"Set its maxmemory-policy to noeviction; then {REBUILD}"
+            )
+
+    def _check_server(self, stamp: bytes, key: str) -> Steps[ServerCheck]:
+        check = ServerCheck(self._endpoint.generation, time.monotonic())
+        if not self._may_ask or (then := Stamp.parse(stamp)) is None:
+            return check
+        if (server := (yield key)) is None:
+            log.warning("Give this Redis user +info. Without it, reads cannot notice an eviction or an old snapshot.")
+            self._may_ask = False
+            return check
+        return check._replace(incident=server.incident_since(then), can_evict=server.evicting_policy is not None)
 
     def _state(self, state: bytes | None) -> State:
         if state is None:

@@ -144,25 +144,30 @@ class VersionWriter:
 
 
 class Publication(VersionWriter):
-    """A writer that is given everyone. Use it in a `with` block, and call `complete` at its end."""
+    """A writer that is given everyone, or everyone in one shard. Use it in a `with` block that ends in `complete`."""
 
-    def __init__(self, claim: Claim, version: str, width: int) -> None:
+    def __init__(self, claim: Claim, version: str, width: int, shard: tuple[int, int]) -> None:
         super().__init__(claim, version, width)
+        self._shard, self._shards = shard
+        if not 0 <= self._shard < self._shards:
+            raise ValueError(f"There is no shard {self._shard} of {self._shards}: they count from 0.")
         self._progress = [claim.keys.progress(version, partition, self._name) for partition in PARTITIONS]
         self._steps = [0] * len(PARTITIONS)
         self._refused = 0
+        self._stamps = [str(server.stamp) for server in claim.connection.servers(self._progress)]
         claim.run(
             [claim.script("begin", p, [self._progress[p]], version, claim.expiry_ms) for p in PARTITIONS], version
         )
         self._given = tempfile.TemporaryFile()  # noqa: SIM115
 
     def complete(self) -> None:
-        """Make the version readable, or raise if Redis lacks a record for any of the users given."""
+        """Make the version readable, once its other shards are too. Raises if Redis lacks any of the users given."""
         claim, keys, version = self._claim, self._claim.keys, self._version
         claim.connection.close()  # a primary that Sentinel has replaced goes on answering for some seconds
+        marks = [[keys.covered(version, p), keys.shards(version, p, self._shards)] for p in PARTITIONS]
         if missing := self._count_missing():
             if missing > self._refused:
-                claim.connection.run([("UNLINK", keys.covered(version, partition)) for partition in PARTITIONS])
+                claim.connection.run([("UNLINK", key) for pair in marks for key in pair])
             lost = "it was emptied, or evicted them; check its maxmemory and maxmemory-policy"
             raise IncompletePublicationError(
                 f"Redis has no record for {missing:,} of the users published for model version {version}: "
@@ -171,14 +176,12 @@ class Publication(VersionWriter):
         steps = claim.connection.fetch(self._progress)
         if steps != [b"%d" % step for step in self._steps]:
             raise claim.objection(b"lost")
-        marks = [[self._progress[partition], keys.covered(version, partition)] for partition in PARTITIONS]
-        claim.run(
-            [
-                claim.script("complete", p, marks[p], version, self._steps[p], self._name, even_when_full=True)
-                for p in PARTITIONS
-            ],
-            version,
-        )
+        scripts = []
+        for partition, stamp in enumerate(self._stamps):
+            touched = [self._progress[partition], *marks[partition]]
+            arguments = (version, self._steps[partition], stamp, self._shard, self._shards, claim.expiry_ms)
+            scripts.append(claim.script("complete", partition, touched, *arguments, even_when_full=True))
+        claim.run(scripts, version)
 
     def __enter__(self) -> Self:
         return self

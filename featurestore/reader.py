@@ -1,6 +1,6 @@
 """The ranker's client, blocking or for asyncio."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
 from longhist.featurestore.clicks import click
@@ -22,25 +22,25 @@ class VectorStore:
     """
 
     def __init__(self, connection: Connection, keys: Keys) -> None:
-        self._connection, self._keys, self._lookup = connection, keys, Lookup(keys)
+        self._connection, self._keys, self._lookup = connection, keys, Lookup(keys, connection)
         self._recent = RecentEvents(keys)
 
     @classmethod
     def from_url(cls, url: str, name: str = "longhist", *, timeout: float = TIMEOUT) -> Self:
-        """It connects on first use, and waits `timeout` seconds for a connection or a reply."""
+        """`name` is the config's. It connects on first use, and waits `timeout` seconds for a connection or a reply."""
         return cls(Connection(url, timeout), Keys(name))
 
     def get(self, user: str, model_version: str | None = None) -> UserVector | None:
         """The vector of a user such as `puid:42`, by default from the live version, in one round trip."""
-        return self._drive(self._lookup.vectors([user], model_version))[0]
+        return self._drive(self._lookup.vectors([user], model_version), self._connection.fetch)[0]
 
     def get_many(self, users: Iterable[str], model_version: str | None = None) -> list[UserVector | None]:
         """The same for each user, in their order, and all from one version."""
-        return self._drive(self._lookup.vectors(users, model_version))
+        return self._drive(self._lookup.vectors(users, model_version), self._connection.fetch)
 
     def live_version(self) -> str:
         """When this changes, load that version's weights."""
-        return self._drive(self._lookup.live_version())
+        return self._drive(self._lookup.live_version(), self._connection.fetch)
 
     def notify_click(self, user: str) -> None:
         """Ask for the user's vector to be refreshed, in one round trip."""
@@ -48,15 +48,16 @@ class VectorStore:
 
     def record(self, user: str, events: Iterable[Mapping[str, Any]]) -> int:
         """Add live events and clicks in one round trip, all or none. Returns how many Redis did not hold as given."""
-        return self._run(self._recent.record(user, events))
+        return self._drive(self._recent.record(user, events), self._connection.run)
 
     def recent(self, user: str) -> list[Event]:
         """What `Scorer.score` takes as `recent_events`: the newest in the timelines, and then the live ones."""
-        return self._run(self._recent.read(user))
+        return self._drive(self._recent.read(user), self._connection.run)
 
     def get_with_recent(self, user: str, model_version: str | None = None) -> tuple[UserVector | None, list[Event]]:
         """`get` and `recent`, in one round trip."""
-        (found,), events = self._run(self._recent.read_beside(user, self._lookup.vectors([user], model_version)))
+        steps = self._recent.read_beside(user, self._lookup.vectors([user], model_version))
+        (found,), events = self._drive(steps, self._connection.run)
         return found, events
 
     def close(self) -> None:
@@ -68,20 +69,12 @@ class VectorStore:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, steps: Commands[T]) -> T:
+    def _drive(self, steps: Steps[T] | Commands[T], send: Callable[[Any], Any]) -> T:
+        """`send` answers a list of keys or of commands. One key asks about the server that holds it."""
         try:
-            commands = next(steps)
+            request = next(steps)
             while True:
-                commands = steps.send(self._connection.run(commands))
-        except StopIteration as done:
-            answer: T = done.value
-            return answer
-
-    def _drive(self, steps: Steps[T]) -> T:
-        try:
-            keys = next(steps)
-            while True:
-                keys = steps.send(self._connection.fetch(keys))
+                request = steps.send(self._connection.server(request) if isinstance(request, str) else send(request))
         except StopIteration as done:
             answer: T = done.value
             return answer
@@ -91,7 +84,7 @@ class AsyncVectorStore:
     """`VectorStore` for asyncio. Tasks of one event loop may share one."""
 
     def __init__(self, connection: AsyncConnection, keys: Keys) -> None:
-        self._connection, self._keys, self._lookup = connection, keys, Lookup(keys)
+        self._connection, self._keys, self._lookup = connection, keys, Lookup(keys, connection)
         self._recent = RecentEvents(keys)
 
     @classmethod
@@ -99,27 +92,28 @@ class AsyncVectorStore:
         return cls(AsyncConnection(url, timeout), Keys(name))
 
     async def get(self, user: str, model_version: str | None = None) -> UserVector | None:
-        return (await self._drive(self._lookup.vectors([user], model_version)))[0]
+        return (await self._drive(self._lookup.vectors([user], model_version), self._connection.fetch))[0]
 
     async def get_many(self, users: Iterable[str], model_version: str | None = None) -> list[UserVector | None]:
-        return await self._drive(self._lookup.vectors(users, model_version))
+        return await self._drive(self._lookup.vectors(users, model_version), self._connection.fetch)
 
     async def live_version(self) -> str:
-        return await self._drive(self._lookup.live_version())
+        return await self._drive(self._lookup.live_version(), self._connection.fetch)
 
     async def notify_click(self, user: str) -> None:
         await self._connection.call(*click(self._keys, user))
 
     async def record(self, user: str, events: Iterable[Mapping[str, Any]]) -> int:
-        return await self._run(self._recent.record(user, events))
+        return await self._drive(self._recent.record(user, events), self._connection.run)
 
     async def recent(self, user: str) -> list[Event]:
-        return await self._run(self._recent.read(user))
+        return await self._drive(self._recent.read(user), self._connection.run)
 
     async def get_with_recent(
         self, user: str, model_version: str | None = None
     ) -> tuple[UserVector | None, list[Event]]:
-        (found,), events = await self._run(self._recent.read_beside(user, self._lookup.vectors([user], model_version)))
+        steps = self._recent.read_beside(user, self._lookup.vectors([user], model_version))
+        (found,), events = await self._drive(steps, self._connection.run)
         return found, events
 
     async def close(self) -> None:
@@ -131,20 +125,12 @@ class AsyncVectorStore:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _run(self, steps: Commands[T]) -> T:
+    async def _drive(self, steps: Steps[T] | Commands[T], send: Callable[[Any], Any]) -> T:
         try:
-            commands = next(steps)
+            request = next(steps)
             while True:
-                commands = steps.send(await self._connection.run(commands))
-        except StopIteration as done:
-            answer: T = done.value
-            return answer
-
-    async def _drive(self, steps: Steps[T]) -> T:
-        try:
-            keys = next(steps)
-            while True:
-                keys = steps.send(await self._connection.fetch(keys))
+                reply = self._connection.server(request) if isinstance(request, str) else send(request)
+                request = steps.send(await reply)
         except StopIteration as done:
             answer: T = done.value
             return answer

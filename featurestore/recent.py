@@ -12,7 +12,7 @@ from longhist.featurestore.scripts import script
 from longhist.featurestore.users import canonical_user
 
 T = TypeVar("T")
-Commands = Generator[list[Command], list[Any], T]
+Commands = Generator[list[Command] | str, Any, T]
 
 ERASED = b"erased"
 """The member of a user's live events whose score is the time at which they were forgotten."""
@@ -53,7 +53,8 @@ class RecentEvents:
         *values, live, seed, covered = yield _gets(next(lookup)) + self._reads(name)
         try:
             while True:
-                values = yield _gets(lookup.send(values))
+                request = lookup.send(values)
+                values = yield request if isinstance(request, str) else _gets(request)
         except StopIteration as done:
             return done.value, self._events(name, live, seed, covered)
 

@@ -1,16 +1,24 @@
 """How a user is written: `puid:<id>` for an account, `uniq:<id>` for a device."""
 
+from longhist.featurestore.ids import read_id
+
 KINDS = ("puid", "uniq")
 MAX_USER_LENGTH = 4096
 
 
-def canonical_user(text: str) -> str:
-    """The user as `ingest` stores them, which is with no spaces around the id.
-
-    Text that names no user raises, since it would otherwise read as a new one. The error does not quote it.
-    """
+def split_user(text: str) -> tuple[str, str]:
+    """The kind and the id, without spaces around them. No error quotes the text."""
     if isinstance(text, str) and len(text) <= MAX_USER_LENGTH:
         kind, _, padded = text.lstrip(" ").partition(":")
         if kind in KINDS and (identifier := padded.strip(" ")):
-            return f"{kind}:{identifier}"
+            return kind, identifier
     raise ValueError(f"A user is text such as 'puid:42' or 'uniq:a1b2', of at most {MAX_USER_LENGTH:,} characters.")
+
+
+def canonical_user(text: str) -> str:
+    """The user as `ingest` stores them. Text with no kind raises, since it would otherwise read as a new user."""
+    kind, identifier = split_user(text)
+    try:
+        return f"{kind}:{read_id(identifier) or identifier}"
+    except ValueError as error:
+        raise ValueError(f"The user's id cannot be read: {error}.") from None

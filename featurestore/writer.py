@@ -15,10 +15,12 @@ from longhist.featurestore.clicks import ClickQueue
 from longhist.featurestore.connection import Connection
 from longhist.featurestore.errors import DamagedRecordError, VersionUnavailableError
 from longhist.featurestore.keys import PARTITIONS, Digests, Keys, checked_name, digest_rows
+from longhist.featurestore.origin import OriginLog
 from longhist.featurestore.publication import Outcome, Publication, VersionWriter
 from longhist.featurestore.record import HALF, HEADER, Record, to_time
 from longhist.featurestore.scripts import script
 from longhist.featurestore.seeding import RecentWriter
+from longhist.featurestore.server import Incident, Stamp
 from longhist.featurestore.state import Served, State, parse_state
 
 KEYS_PER_TRIP = 4096
@@ -58,8 +60,10 @@ class StoreWriter:
         self._keys = Keys(name)
         self._claim = Claim(self._connection, self._keys, warehouse, expiry)
         self._state_keys = [self._keys.state(partition) for partition in PARTITIONS]
+        self.expiry = expiry
         self.clicks = ClickQueue(self._connection, self._keys)
         self.recent = RecentWriter(self._claim)
+        self.origin = OriginLog(self._connection, self._keys)
 
     def now(self) -> datetime:
         """Redis's clock, which is the one that the lag is measured by."""
@@ -89,14 +93,23 @@ class StoreWriter:
         """A writer for some of a served version's users."""
         return VersionWriter(self._claim, version, self._served(version).width)
 
-    def begin(self, version: str) -> Publication:
-        """A writer for all of them. If the version is readable, it stays so throughout."""
-        return Publication(self._claim, version, self._served(version).width)
+    def begin(self, version: str, shard: tuple[int, int] = (0, 1)) -> Publication:
+        """A writer for all of them, or for shard I of N. If the version is readable, it stays so throughout."""
+        return Publication(self._claim, version, self._served(version).width, shard)
 
     def is_complete(self, version: str) -> bool:
         """Whether every `get` can be answered. If not, the version needs a full publication."""
         covered = self._connection.fetch([self._keys.covered(version, partition) for partition in PARTITIONS])
-        return None not in covered and all(state and version in state.complete for state in self._states())
+        if None in covered or not all(state and version in state.complete for state in self._states()):
+            return False
+        return not self.incidents(version) & {Incident.RESTARTED, Incident.EVICTED}
+
+    def incidents(self, version: str) -> set[Incident]:
+        """What has happened to Redis's servers since the version's last full publication began."""
+        keys = [self._keys.covered(version, partition) for partition in PARTITIONS]
+        stamps = [mark and Stamp.parse(mark) for mark in self._connection.fetch(keys)]
+        pairs = zip(self._connection.servers(keys), stamps, strict=True)
+        return {incident for server, stamp in pairs if stamp and (incident := server.incident_since(stamp))}
 
     def erase(self, digests: Digests, erased_at: ArrayLike) -> None:
         """Hide users' history up to a time, in microseconds, in every served version and in recent events."""
@@ -131,18 +144,24 @@ class StoreWriter:
             deleted += sum(self._claim.run(scripts, version))
         return deleted
 
+    def delete_all(self) -> None:
+        """Delete the keys of every partition, which leaves the pending clicks, the origin and the erasures."""
+        self._states()  # raises if they are another warehouse's
+        # The states go first: from then on reads raise, and publications under way fail.
+        self._connection.run([("UNLINK", key) for key in self._state_keys])
+        listed = self._connection.scan(self._keys.pattern())
+        while batch := list(itertools.islice(listed, KEYS_PER_TRIP)):
+            self._connection.run([("UNLINK", key) for key in batch])
+
     def memory(self) -> Memory:
-        holders = self._connection.memory(self._state_keys)
-        partitions = Counter(info.get("node") for info in holders)
-        nodes = {info.get("node"): info for info in holders}
+        partitions = Counter(self._connection.servers(self._state_keys))
         room = [
-            max(0, limit - info["used_memory"]) * len(PARTITIONS) // partitions[node]
-            for node, info in nodes.items()
-            if (limit := info.get("maxmemory") or info.get("total_system_memory"))
+            max(0, server.memory_limit - server.used_memory) * len(PARTITIONS) // held
+            for server, held in partitions.items()
+            if server.memory_limit
         ]
-        policies = {info.get("maxmemory_policy") for info in nodes.values() if info.get("maxmemory")}
-        evicting = min(filter(None, policies - {"noeviction"}), default=None)
-        return Memory(sum(info["used_memory"] for info in nodes.values()), min(room, default=None), evicting)
+        evicting = min(filter(None, (server.evicting_policy for server in partitions)), default=None)
+        return Memory(sum(server.used_memory for server in partitions), min(room, default=None), evicting)
 
     def close(self) -> None:
         self._connection.close()

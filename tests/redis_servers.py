@@ -1,6 +1,11 @@
 """Real Redis servers on loopback, for tests that stop, fill, reshard or fail them over."""
 
+import contextlib
+import select
+import socket
+import socketserver
 import subprocess
+import threading
 
 import redis
 from processes import eventually
@@ -23,11 +28,16 @@ class Server:
 
     def start(self):
         self.process = subprocess.Popen(self._arguments, cwd=self.folder, stdout=subprocess.DEVNULL)
-        eventually(lambda: is_listening(self.port) and self.client.ping())
+        eventually(lambda: is_listening(self.port) and not self.client.info().get("loading"))
 
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    def restart(self):
+        """From whatever it last saved."""
+        self.kill()
+        self.start()
 
 
 class Cluster:
@@ -79,3 +89,26 @@ class SentinelGroup:
 
 def _cluster(node, *arguments):
     return node.client.execute_command("CLUSTER", *arguments)
+
+
+class Endpoint(socketserver.ThreadingTCPServer):
+    """One address that leads new connections to `target`, as a managed Redis's DNS name does. Old ones stay put."""
+
+    daemon_threads = True
+
+    def __init__(self, target):
+        super().__init__(("127.0.0.1", 0), _Relay)
+        self.target, self.url = target, f"redis://127.0.0.1:{self.server_address[1]}/0"
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Relay(socketserver.BaseRequestHandler):
+    def handle(self):
+        with socket.create_connection(("127.0.0.1", self.server.target.port)) as target, contextlib.suppress(OSError):
+            other_end = {self.request: target, target: self.request}
+            while data := (ready := select.select(other_end, [], [])[0][0]).recv(1 << 16):
+                other_end[ready].sendall(data)

@@ -33,12 +33,14 @@ local function write(key, new)
   if kind == VECTOR and last_event_at >= cutoff then return EVENT_AFTER_CUTOFF end
   if kind == VECTOR and width ~= version.width then return WRONG_WIDTH end
 
-  -- Only a sound record can stand in the way. It is hashed only when it would.
+  -- A damaged record is always replaced. Checksums are computed only where they decide the outcome.
   local old = redis.pcall('GETRANGE', key, 0, HEADER - 1)
   if type(old) == 'string' and #old == HEADER then
     local format, old_kind, _, old_cutoff, old_timelines = struct.unpack('<BBI4i8i8', old, 3)
     if format > 1 and checks(old:sub(1, FIELDS), old, FIELDS) then return NEWER_FORMAT end
-    if (old_cutoff > cutoff or (old_cutoff == cutoff and old_timelines > timelines)) and intact(key) then
+    local is_older = old_cutoff > cutoff or (old_cutoff == cutoff and old_timelines > timelines)
+    local is_erased_history = old_kind == ERASED and kind == VECTOR and last_event_at <= old_cutoff
+    if (is_older or is_erased_history) and intact(key) then
       if step > 0 then redis.call('PEXPIRE', key, expiry) end
       return STALE
     end

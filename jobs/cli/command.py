@@ -15,7 +15,7 @@ from longhist.jobs.cpus import limit_threads
 from longhist.jobs.errors import JobError, TransientError
 
 EXTRAS = {
-    **dict.fromkeys(["deltalake", "fsspec", "pyarrow", "tqdm"], "warehouse"),
+    **dict.fromkeys(["deltalake", "fsspec", "prometheus_client", "pyarrow", "tqdm"], "warehouse"),
     **dict.fromkeys(["safetensors", "torch"], "encode"),
     **dict.fromkeys(["fastapi", "prometheus_client", "uvicorn"], "serve"),
     "pyspark": "spark",

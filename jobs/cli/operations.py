@@ -65,7 +65,7 @@ def inspect(config: "Config", user: str, cutoff: datetime | None) -> object:
 @command()
 @click.option("--prometheus", is_flag=True, help="Print metrics in Prometheus's text format.")
 def status(config: "Config", prometheus: bool) -> object:
-    """Show freshness and coverage, and fail if something is overdue."""
+    """Show freshness and coverage, and fail if something is overdue or Redis disagrees with the warehouse."""
     from longhist.jobs.operations.metrics import Metrics
     from longhist.jobs.operations.status import status
     from longhist.jobs.warehouse import Warehouse
@@ -83,6 +83,16 @@ def audit(config: "Config", users: int, device: str | None) -> object:
     from longhist.jobs.warehouse import Warehouse
 
     return audit(config, Warehouse(config), users, device)
+
+
+@command(pins=True)
+@DEVICE
+def recover(config: "Config", device: str | None) -> object:
+    """Make Redis follow this warehouse, after it was restored from a backup or moved."""
+    from longhist.jobs.operations.recover import recover
+    from longhist.jobs.warehouse import Warehouse
+
+    return recover(config, Warehouse(config), device)
 
 
 @command()

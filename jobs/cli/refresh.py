@@ -77,12 +77,14 @@ def encode(
 
 
 @command(pins=True)
-def publish(config: "Config") -> object:
-    """Commit finished shards, and write every served vector to Redis."""
-    from longhist.jobs.refresh.publish import publish
+@MODEL
+@click.option("--shard", type=shard, metavar="I/N", help="Only this share of the users; I counts from 0.")
+def publish(config: "Config", model: str | None, shard: tuple[int, int] | None) -> object:
+    """Commit what `encode` has finished, and write every served vector to Redis."""
+    from longhist.jobs.refresh.publish import publish_shard
     from longhist.jobs.warehouse import Warehouse
 
-    return publish(config, Warehouse(config))
+    return publish_shard(config, Warehouse(config), model, shard or (0, 1))
 
 
 @command(pins=True)

@@ -24,6 +24,7 @@ class RedisConfig(Section):
     )
     expiry: Annotated[Duration, Field(gt=timedelta(0))] = timedelta(days=28)
     active_within: Duration | None = None
+    publish_shards: Annotated[int, Field(ge=1, le=1024)] = 1
     recent_events: bool = False
 
 
@@ -45,6 +46,7 @@ class StorageConfig(Section):
 
 class StatusConfig(Section):
     full_refresh_overdue_after: Duration = timedelta(days=9)
+    publish_overdue_after: Duration = timedelta(days=1)
     clicks_overdue_after: Duration = timedelta(hours=1)
     min_in_redis: Annotated[float, Field(ge=0, le=1)] = 0.99
 

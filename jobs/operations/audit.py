@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from longhist.featurestore import Record, StoreWriter, digest
 from longhist.jobs.config import Config
@@ -15,9 +16,15 @@ from longhist.jobs.refresh.triage import fingerprints, histories_at
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.parquet import scan
 from longhist.jobs.warehouse.vectors import HEADER_SCHEMA, current
-from longhist.model.fast.agreement import MIN_COSINE, cosines
+from longhist.model.fast.agreement import MIN_COSINE, cosines, matches
 from longhist.model.inference.encoding import BatchEncoder
 from longhist.model.inputs.history import to_micros
+
+# Channels are centred and scaled over this many users, however few are checked.
+REFERENCE_USERS = 64
+MIN_REFERENCE_USERS = 8
+MAX_SHARE_OFF = 1 / 8
+FP16_SMALLEST = 2**-24
 
 
 @dataclass
@@ -35,9 +42,8 @@ def audit(config: Config, warehouse: Warehouse, users: int, device: str | None =
     report = AuditReport()
     with connect(config, warehouse) as writer:
         for version in served_versions(warehouse):
-            _audit_version(
-                warehouse, writer, version, _sample(warehouse, version, users), device or config.encode.device, report
-            )
+            sample = _sample(warehouse, version, max(users, REFERENCE_USERS))
+            _audit_version(warehouse, writer, version, sample, users, device or config.encode.device, report)
     if report.missing:
         report.failures.append(
             f"Redis has no sound record for {report.missing} of {report.checked} users. Run `longhist publish`."
@@ -51,7 +57,7 @@ def audit(config: Config, warehouse: Warehouse, users: int, device: str | None =
 
 
 def _sample(warehouse: Warehouse, version: str, count: int) -> list[str]:
-    """Slots are a hash, so those who follow a random one are a random sample."""
+    """The users who follow a random slot. Slots are a hash, so that is a random sample."""
     files, erasures = warehouse.vectors.table.snapshot().of(version), warehouse.erasures.load()
     start, users = random.randrange(1, slots.SLOTS), []
     for part in ((start, slots.SLOTS), (0, start)):
@@ -63,12 +69,20 @@ def _sample(warehouse: Warehouse, version: str, count: int) -> list[str]:
 
 
 def _audit_version(
-    warehouse: Warehouse, writer: StoreWriter, version: str, users: list[str], device: str, report: AuditReport
+    warehouse: Warehouse,
+    writer: StoreWriter,
+    version: str,
+    sample: list[str],
+    count: int,
+    device: str,
+    report: AuditReport,
 ) -> None:
-    found = zip(users, writer.records(version, list(map(digest, users))), strict=True)
-    held = {user: record for user, record in found if isinstance(record, Record) and record.vector is not None}
-    report.checked += len(users)
-    report.missing += len(users) - len(held)
+    """The first `count` users of `sample` are checked. The rest only give each channel its mean and scale."""
+    found = zip(sample, writer.records(version, list(map(digest, sample))), strict=True)
+    sound = {user: record for user, record in found if isinstance(record, Record) and record.vector is not None}
+    held = {user: sound.pop(user) for user in sample[:count] if user in sound}
+    report.checked += len(sample[:count])
+    report.missing += len(sample[:count]) - len(held)
 
     pinned = warehouse.timelines.pin()
     timelines = pinned.of(list(held)).including(pa.array(held, pa.string()))
@@ -84,7 +98,19 @@ def _audit_version(
         encoder = BatchEncoder.load(warehouse.models.folder(version), device=device, plain=True)
         fresh = encoder.encode(histories.take(comparable))
         served = np.array([records[user].vector for user in comparable])
-        likeness = cosines(fresh, served)
-        report.matched += int((likeness >= MIN_COSINE).sum())
-        report.mismatched += int((~(likeness >= MIN_COSINE)).sum())
-        report.lowest_cosine = min(float(np.nan_to_num(likeness).min()), report.lowest_cosine or 1.0)
+        reference = np.array([record.vector for record in sound.values()], np.float32).reshape(-1, fresh.shape[1])
+        alike = _alike(served, fresh, reference)
+        report.matched += int(alike.sum())
+        report.mismatched += int((~alike).sum())
+        lowest = float(np.nan_to_num(cosines(fresh, served)).min())
+        report.lowest_cosine = lowest if report.lowest_cosine is None else min(lowest, report.lowest_cosine)
+
+
+def _alike(
+    served: NDArray[np.float32], fresh: NDArray[np.float32], reference: NDArray[np.float32]
+) -> NDArray[np.bool_]:
+    if len(fresh) + len(reference) >= MIN_REFERENCE_USERS:
+        return matches(np.vstack([served, reference]), np.vstack([fresh, reference]))[: len(fresh)]
+    # So few users give a channel no scale but its own value. Rounding moves few channels by half of that.
+    is_off = np.abs(served - fresh) > np.abs(fresh) / 2 + FP16_SMALLEST
+    return np.asarray((cosines(served, fresh) >= MIN_COSINE) & (is_off.mean(1) <= MAX_SHARE_OFF))

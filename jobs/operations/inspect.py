@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 
 from longhist.featurestore import Record, StoreError, digest
 from longhist.jobs.config import Config
-from longhist.jobs.operations.forget import is_user
-from longhist.jobs.redis_connection import connect
+from longhist.jobs.errors import UsageError
+from longhist.jobs.operations.forget import spellings, users_with_data
+from longhist.jobs.redis_connection import connect_unchecked
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.parquet import scan
 from longhist.jobs.warehouse.vectors import VECTOR_SCHEMA, current
@@ -20,7 +21,7 @@ EVENTS_SHOWN = 20
 
 
 @dataclass(frozen=True)
-class Held:
+class StoredVector:
     cutoff: datetime
     last_event_at: datetime | None
     timelines_version: int
@@ -34,10 +35,10 @@ class Held:
 
 
 @dataclass(frozen=True)
-class Stored:
+class VersionVectors:
     model_version: str
-    warehouse: Held | None
-    redis: Held | str | None  # or why Redis could not say
+    warehouse: StoredVector | None
+    redis: StoredVector | str | None  # or why Redis could not say
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,10 @@ class InspectReport:
     cutoff: datetime
     events: list[dict[str, Any]]
     later_events: list[dict[str, Any]]
-    vectors: list[Stored]
+    vectors: list[VersionVectors]
 
     def __str__(self) -> str:
         lines = [f"{self.user}: {len(self.events):,} events before the cutoff, {len(self.later_events):,} from it on"]
-        if not is_user(self.user):
-            lines.append('Users are named "puid:<id>" or "uniq:<id>".')
         if len(self.events) > EVENTS_SHOWN:
             lines.append(f"  … {len(self.events) - EVENTS_SHOWN:,} earlier; --json has them all")
         lines += map(_line, self.events[-EVENTS_SHOWN:])
@@ -63,7 +62,8 @@ class InspectReport:
         return "\n".join(lines)
 
 
-def inspect(config: Config, warehouse: Warehouse, user: str, cutoff: datetime | None) -> InspectReport:
+def inspect(config: Config, warehouse: Warehouse, given: str, cutoff: datetime | None) -> InspectReport:
+    user = _user(warehouse, given)
     rollout = warehouse.rollout.state()
     lag = warehouse.models.manifest(rollout.live).lag if rollout.live else config.model.lag
     cutoff = cutoff or datetime.now(UTC) - lag
@@ -74,10 +74,20 @@ def inspect(config: Config, warehouse: Warehouse, user: str, cutoff: datetime | 
         _as_logged(timeline.before(to_micros(cutoff))),
         _as_logged(timeline.keep(timeline.times >= to_micros(cutoff))),
         [
-            Stored(version, _in_warehouse(warehouse, version, user), _in_redis(config, warehouse, version, user))
+            VersionVectors(
+                version, _in_warehouse(warehouse, version, user), _in_redis(config, warehouse, version, user)
+            )
             for version in rollout.served
         ],
     )
+
+
+def _user(warehouse: Warehouse, given: str) -> str:
+    try:
+        user, *others = spellings(given)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+    return next(iter(users_with_data(warehouse, others)), user) if others else user
 
 
 def _as_logged(timeline: Timelines) -> list[dict[str, Any]]:
@@ -94,21 +104,21 @@ def _line(event: dict[str, Any]) -> str:
     return f"  {event['timestamp']:%F %T}  {event['surface']:<12} {'click' if event['clicked'] else '':<5}  {what[:80]}"
 
 
-def _in_warehouse(warehouse: Warehouse, version: str, user: str) -> Held | None:
+def _in_warehouse(warehouse: Warehouse, version: str, user: str) -> StoredVector | None:
     for (rows,) in scan((warehouse.vectors.files(version, NEVER), VECTOR_SCHEMA), ranges=slots.around([user])):
         for row in current(rows.filter(pc.field("user") == user), warehouse.erasures.load()).to_pylist():
             vector = row["vector"] and np.frombuffer(row["vector"], "<f2").tolist()
-            return Held(row["cutoff"], row["last_event_at"], row["timelines_version"], vector)
+            return StoredVector(row["cutoff"], row["last_event_at"], row["timelines_version"], vector)
     return None
 
 
-def _in_redis(config: Config, warehouse: Warehouse, version: str, user: str) -> Held | str | None:
+def _in_redis(config: Config, warehouse: Warehouse, version: str, user: str) -> StoredVector | str | None:
     try:
-        with connect(config, warehouse, patient=False) as writer:
+        with connect_unchecked(config, warehouse, patient=False) as writer:
             (record,) = writer.records(version, [digest(user)])
     except StoreError as error:
         return str(error)
     if not isinstance(record, Record):
         return None if record is None else str(record)
     vector = None if record.vector is None else record.vector.tolist()
-    return Held(record.cutoff, record.last_event_at, record.timelines_version, vector)
+    return StoredVector(record.cutoff, record.last_event_at, record.timelines_version, vector)

@@ -1,9 +1,10 @@
 """The status report in Prometheus's text format."""
 
-import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from datetime import datetime
+
+from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from longhist.jobs.operations.status import StatusReport
 
@@ -20,25 +21,24 @@ class Metrics:
     def __str__(self) -> str:
         fields = asdict(self.status)
         sources, models = fields.pop("sources"), fields.pop("models")
-        samples = list(self._samples("longhist", fields))
-        for prefix, label, rows in (
-            ("longhist_source", "source", sources),
-            ("longhist_model", "model_version", models),
-        ):
-            samples += [sample for key, row in rows.items() for sample in self._samples(prefix, row, **{label: key})]
-        families: dict[str, list[str]] = {}
-        for metric, rest in samples:
-            families.setdefault(metric, [f"# TYPE {metric} gauge"]).append(metric + rest)
-        return "\n".join(line for lines in families.values() for line in lines)
+        groups: list[tuple[str, dict[str, str], Mapping[str, object]]] = [("longhist", {}, fields)]
+        groups += [("longhist_source", {"source": name}, source) for name, source in sources.items()]
+        groups += [("longhist_model", {"model_version": version}, model) for version, model in models.items()]
 
-    def _samples(self, prefix: str, fields: dict[str, object], **labels: str) -> Iterator[tuple[str, str]]:
-        """Every number is a gauge, every time a Unix time, and every list its length."""
-        pairs = (
-            f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in {"name": self.name, **labels}.items()
-        )
-        tags = f"{{{','.join(pairs)}}}"
-        for field, value in fields.items():
-            if isinstance(value, datetime):
-                yield f"{prefix}_{field.removesuffix('_at')}_timestamp_seconds", f"{tags} {value.timestamp():.0f}"
-            elif isinstance(value, int | float | list):
-                yield f"{prefix}_{field}", f"{tags} {len(value) if isinstance(value, list) else +value}"
+        registry, gauges = CollectorRegistry(), dict[str, Gauge]()
+        for prefix, labels, group in groups:
+            for field, suffix, value in _numbers(group):
+                if (metric := f"{prefix}_{suffix}") not in gauges:
+                    about = f"{field}, as `longhist status` reports it"
+                    gauges[metric] = Gauge(metric, about, ["name", *labels], registry=registry)
+                gauges[metric].labels(name=self.name, **labels).set(value)
+        return generate_latest(registry).decode().rstrip("\n")
+
+
+def _numbers(fields: Mapping[str, object]) -> Iterator[tuple[str, str, float]]:
+    """Each field, its metric's suffix and its value. A time becomes a Unix time, and a list its length."""
+    for field, value in fields.items():
+        if isinstance(value, datetime):
+            yield field, f"{field.removesuffix('_at')}_timestamp_seconds", round(value.timestamp())
+        elif isinstance(value, int | float | list):
+            yield field, field, len(value) if isinstance(value, list) else value

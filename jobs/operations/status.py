@@ -7,12 +7,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from longhist.featurestore import Record, StoreError, StoreWriter, digest
+from longhist.featurestore import StoreError, StoreWriter
 from longhist.jobs.config import Config
 from longhist.jobs.ingest.ingest import is_as_read
 from longhist.jobs.ingest.logs.discovery import find_files
 from longhist.jobs.ingest.logs.survey import mapping_of
+from longhist.jobs.operations.forget import purge_time
+from longhist.jobs.operations.overdue_erasures import count_overdue_erasures
+from longhist.jobs.operations.redis_status import compare_version, disagreements
 from longhist.jobs.redis_connection import connect
+from longhist.jobs.redis_origin import DivergedError
 from longhist.jobs.refresh.triage import histories_at
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.events import COPY_SCHEMA
@@ -49,6 +53,7 @@ class ModelStatus:
     users: int = 0  # who have a history at the cutoff
     coverage: float | None = None  # the share of them with a vector
     in_redis: float | None = None  # the share of those vectors that Redis holds
+    outdated_in_redis: float | None = None  # the share for which it holds an older record
     readable: bool | None = None
     median_vector_age_days: float | None = None
     oldest_vector_age_days: float | None = None
@@ -61,6 +66,8 @@ class StatusReport:
     models: dict[str, ModelStatus]
     sampled_share: float  # counts of users and clicks are scaled up from this share of users
     clicks_without_impression: int
+    live: str | None = None
+    overdue_erasures: int = 0  # forgotten users whose rows are on disk past the promised day
     pending_clicks: int | None = None
     oldest_pending_click_seconds: float | None = None
     redis_used_bytes: int | None = None
@@ -79,14 +86,17 @@ def status(config: Config, warehouse: Warehouse) -> StatusReport:
         models={version: model for version, (model, _) in models.items()},
         sampled_share=share,
         clicks_without_impression=round(_stray_clicks(pinned, sample) / share),
+        live=rollout.live,
+        overdue_erasures=count_overdue_erasures(config, warehouse, now),
     )
-    if models:
+    _find_overdue(config, report, now)
+    if warehouse.rollout.table.snapshot().version >= 0:  # else no job has ever reached Redis
         try:
             with connect(config, warehouse, patient=False) as writer:
-                _ask_redis(writer, report, {version: users for version, (_, users) in models.items()})
-        except StoreError as error:
+                report.failures += disagreements(writer, rollout, pinned.erasures)
+                _ask_redis(config, writer, report, {version: rows for version, (_, rows) in models.items()}, now)
+        except (DivergedError, StoreError) as error:
             report.failures.append(str(error))
-    _judge(config, report, now)
     return report
 
 
@@ -124,8 +134,8 @@ def _source(config: Config, ledger: Ledger, name: str) -> SourceStatus:
 
 def _model(
     config: Config, warehouse: Warehouse, pinned: PinnedTimelines, version: str, sample: slots.Ranges, now: datetime
-) -> tuple[ModelStatus, list[str]]:
-    """Its state in the warehouse, and some users whom Redis should have."""
+) -> tuple[ModelStatus, pa.Table]:
+    """Its state in the warehouse, and some of the rows that Redis should hold."""
     manifest = warehouse.models.manifest(version)
     model = ModelStatus(
         live=version == warehouse.rollout.state().live,
@@ -146,7 +156,7 @@ def _model(
         model.median_vector_age_days = round(float(np.median(ages)), 2)
         model.oldest_vector_age_days = round(float(ages.max()), 2)
         model.days_since_full_refresh = round(float(since.max()), 2)
-    return model, vectors["user"][:REDIS_SAMPLE].to_pylist()
+    return model, vectors[:REDIS_SAMPLE]
 
 
 def _stray_clicks(pinned: PinnedTimelines, sample: slots.Ranges) -> int:
@@ -160,22 +170,29 @@ def _stray_clicks(pinned: PinnedTimelines, sample: slots.Ranges) -> int:
     return count
 
 
-def _ask_redis(writer: StoreWriter, report: StatusReport, users: dict[str, list[str]]) -> None:
+def _ask_redis(
+    config: Config, writer: StoreWriter, report: StatusReport, samples: dict[str, pa.Table], now: datetime
+) -> None:
     for version, model in report.models.items():
-        model.readable = writer.is_complete(version)
-        if records := writer.records(version, list(map(digest, users[version]))):
-            model.in_redis = round(sum(isinstance(record, Record) for record in records) / len(records), 4)
+        found = compare_version(config, writer, version, samples[version], now)
+        model.readable, model.in_redis = found.readable, found.in_redis
+        model.outdated_in_redis = found.outdated_in_redis
+        report.failures += found.failures
+    if config.redis.recent_events and report.models and not writer.recent.is_complete():
+        report.failures.append("Redis lacks recent events, so reads of them fail. Run `longhist publish`.")
     backlog, memory = writer.clicks.backlog(), writer.memory()
     report.pending_clicks, report.redis_used_bytes = backlog.users, memory.used
     report.oldest_pending_click_seconds = round(backlog.oldest.total_seconds(), 1) if backlog.oldest else None
+    if backlog.oldest and backlog.oldest > config.status.clicks_overdue_after:
+        report.failures.append(f"Click refreshes are overdue: {backlog.users:,} users wait. Is the click DAG running?")
     if memory.evicting_policy:
-        report.warnings.append(
-            f"Redis's maxmemory-policy is {memory.evicting_policy}: when full it will evict vectors, and those users "
-            "will look new. Set it to noeviction."
+        report.failures.append(
+            f"Redis's maxmemory-policy is {memory.evicting_policy}, so when it is full it evicts vectors, and reads "
+            "of users with no vector then fail. Set it to noeviction."
         )
 
 
-def _judge(config: Config, report: StatusReport, now: datetime) -> None:
+def _find_overdue(config: Config, report: StatusReport, now: datetime) -> None:
     fail, warn, limits = report.failures.append, report.warnings.append, config.status
     for name, source in report.sources.items():
         allowed = config.sources[name].overdue_after or config.model.lag
@@ -191,13 +208,13 @@ def _judge(config: Config, report: StatusReport, now: datetime) -> None:
     if not report.models:
         warn("No model version is served. Run `longhist train`, then `longhist promote VERSION`.")
     for version, model in report.models.items():
-        if model.readable is False:
-            fail(f"Redis does not hold all of model {version}, so the ranker's reads fail. Run `longhist publish`.")
-        elif model.in_redis is not None and model.in_redis < limits.min_in_redis:
-            fail(f"Redis holds only {model.in_redis:.1%} of model {version}'s vectors. Run `longhist publish`.")
         if (model.days_since_full_refresh or 0) * DAY > limits.full_refresh_overdue_after:
             fail(f"Model {version} is overdue: no full refresh for {model.days_since_full_refresh} days.")
         if model.unknown_surfaces:
             warn(f"Model {version} was not trained with {', '.join(model.unknown_surfaces)}: it leaves those out.")
-    if timedelta(seconds=report.oldest_pending_click_seconds or 0) > limits.clicks_overdue_after:
-        fail(f"Click refreshes are overdue: {report.pending_clicks:,} users wait. Is the click DAG running?")
+    if report.overdue_erasures:
+        fail(
+            f"Erasures are overdue: rows of {report.overdue_erasures:,} users are on disk over "
+            f"{purge_time(config).days} days after they were forgotten. Run `longhist upkeep`, and again once "
+            "storage.vacuum_after has passed. Is the weekly DAG running?"
+        )

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from longhist.featurestore import Outcome, StoreWriter, VersionUnavailableError, VersionWriter, digest
 from longhist.jobs.config import Config
+from longhist.jobs.errors import UsageError
 from longhist.jobs.prefetch import one_ahead
-from longhist.jobs.redis_connection import announce, connect
+from longhist.jobs.redis_connection import announce, connect, connect_unchecked
 from longhist.jobs.refresh.cutoffs import served_versions
 from longhist.jobs.refresh.seed import seed_recent_events
 from longhist.jobs.warehouse import Warehouse, slots
@@ -39,50 +40,81 @@ class PublishReport:
     failures: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class ShardReport(PublishReport):
+    incomplete: list[str] = field(default_factory=list)  # versions that are unreadable until other shards finish
+
+
 def publish(
-    config: Config, warehouse: Warehouse, versions: Sequence[str] | None = None, ranges: slots.Ranges | None = None
+    config: Config,
+    warehouse: Warehouse,
+    versions: Sequence[str] | None = None,
+    ranges: slots.Ranges | None = None,
+    shard: tuple[int, int] = (0, 1),
 ) -> PublishReport:
-    """Everyone, or only those in `ranges` while Redis is known to hold the rest."""
+    """Everyone in shard I of N; or only those in `ranges`, while Redis is known to hold the rest."""
     versions = versions or served_versions(warehouse)
     outcomes: Counter[Outcome] = Counter()
     with connect(config, warehouse) as writer:
-        announce(writer, warehouse)
         outcomes[Outcome.INSIDE_LAG] = warehouse.commit_staged(writer.now())
+        announce(writer, warehouse)
         for version in versions:
             try:
-                outcomes += _publish_version(config, warehouse, writer, version, ranges)
+                outcomes += _publish_version(config, warehouse, writer, version, ranges, shard)
             except VersionUnavailableError:
                 if version in warehouse.rollout.state().served:
                     raise
                 log.info("%s was retired meanwhile", version)
-        seed_recent_events(config, warehouse, writer, only_if_missing=ranges is not None)
+        seed_recent_events(config, warehouse, writer, shard, only_if_missing=ranges is not None)
     refusals = {outcome: count for outcome, count in outcomes.items() if outcome.refused and count}
     failures = [f"{count:,} vectors were refused: {outcome.reason}." for outcome, count in refusals.items()]
     return PublishReport(outcomes[Outcome.WRITTEN], outcomes[Outcome.STALE], sum(refusals.values()), failures)
 
 
+def publish_shard(config: Config, warehouse: Warehouse, model: str | None, shard: tuple[int, int]) -> ShardReport:
+    """Shards run in any order. Redis remembers which have finished, and the last one makes a version readable."""
+    served = served_versions(warehouse)
+    if model is not None and model not in served:
+        raise UsageError(f'Model version "{model}" is not served. Served: {", ".join(served)}.')
+    versions = [model] if model else served
+    report = publish(config, warehouse, versions, shard=shard)
+    with connect_unchecked(config, warehouse) as writer:
+        served = warehouse.rollout.state().served
+        incomplete = [version for version in versions if version in served and not writer.is_complete(version)]
+    failures = report.failures
+    if incomplete and shard[1] == 1:
+        failures = [*failures, f"Redis has lost or evicted keys of {', '.join(incomplete)} since they were written."]
+    return ShardReport(report.written, report.stale, report.refused, failures, incomplete)
+
+
 def _publish_version(
-    config: Config, warehouse: Warehouse, writer: StoreWriter, version: str, ranges: slots.Ranges | None
+    config: Config,
+    warehouse: Warehouse,
+    writer: StoreWriter,
+    version: str,
+    ranges: slots.Ranges | None,
+    shard: tuple[int, int],
 ) -> Counter[Outcome]:
-    warehouse.compact_vectors(version)
-    erasures = warehouse.erasures.load()
-    lapsed = datetime.now(UTC) - config.redis.expiry
+    if shard[0] == 0:
+        warehouse.compact_vectors(version)
+    expired_before = datetime.now(UTC) - config.redis.expiry
 
     def send_all(target: VersionWriter, ranges: slots.Ranges) -> Counter[Outcome]:
         outcomes: Counter[Outcome] = Counter()
-        files = warehouse.vectors.table.snapshot().of(version)
+        files, erasures = warehouse.vectors.table.snapshot().of(version), warehouse.erasures.load(ranges)
         chunks = scan((files, VECTOR_SCHEMA), ranges=ranges, chunk_rows=VECTOR_CHUNK_ROWS)
-        winners = (without_lapsed(current(rows, erasures), lapsed) for (rows,) in chunks)
+        winners = (without_lapsed(current(rows, erasures), expired_before) for (rows,) in chunks)
         for rows, digests in one_ahead((rows, _digests(rows)) for rows in winners):
             outcomes += _send(target, rows, digests)
         return outcomes
 
     if ranges is not None and writer.is_complete(version):
         return send_all(writer.update(version), ranges)
-    with writer.begin(version) as publication:
-        outcomes = send_all(publication, slots.ALL)
+    ranges = slots.split(shard[1])[shard[0]]
+    with writer.begin(version, shard) as publication:
+        outcomes = send_all(publication, ranges)
         # Read again: someone may have been forgotten meanwhile, while Redis was empty or not yet serving this version.
-        erased = warehouse.erasures.load().rows.filter(pc.field("erased_at") > lapsed)
+        erased = warehouse.erasures.load(ranges).rows.filter(pc.field("erased_at") > expired_before)
         publication.erase(erased["digest"].to_pylist(), micros_of(erased["erased_at"]))
         publication.complete()
     return outcomes

@@ -66,7 +66,8 @@ def test_spaces_around_an_id_are_dropped_as_ingest_drops_them(writer, store):
     assert list(writer.clicks.take()) == ["puid:7"]
 
 
-def test_hit_miss_and_click_each_cost_one_round_trip(writer, store, raw):
+def test_hit_miss_and_click_each_cost_one_round_trip(writer, store, raw, monkeypatch):
+    monkeypatch.setattr("longhist.featurestore.lookup.RECHECK_SECONDS", 3600)
     publish(writer)
     store.get(ANN)
     calls = [lambda: store.get(ANN), lambda: store.get(ANN, "v1"), lambda: store.get(NOBODY)]

@@ -1,9 +1,10 @@
-import re
 import time
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
+import pytest
 from project import assert_same_vectors, crowd, day, event
+from prometheus_client.parser import text_string_to_metric_families
 
 from longhist.featurestore import digest
 from longhist.jobs.config import load_config
@@ -25,9 +26,12 @@ def test_status_shows_sources_coverage_and_stray_clicks_and_fails_when_overdue(p
     assert (model["users"], model["coverage"], model["in_redis"], model["median_vector_age_days"]) == (4, 0.75, 1, 2)
     assert report["clicks_without_impression"] == 1
 
-    lines = project.invoke("status", "--prometheus").stdout.splitlines()
-    assert f'longhist_model_coverage{{name="longhist",model_version="{version}"}} 0.75' in lines
-    assert all(re.fullmatch(r'# TYPE \w+ gauge|\w+\{(\w+="[^"]*",?)+\} [\d.e-]+', line) for line in lines)
+    families = text_string_to_metric_families(project.invoke("status", "--prometheus").stdout)
+    metrics = {family.name: family.samples[0] for family in families}
+    coverage = metrics["longhist_model_coverage"]
+    assert (coverage.labels, coverage.value) == ({"name": "longhist", "model_version": version}, 0.75)
+    assert metrics["longhist_source_newest_event_timestamp_seconds"].value == datetime.fromisoformat(day(7)).timestamp()
+    assert (metrics["longhist_failures"].value, metrics["longhist_model_readable"].value) == (0, 1)
 
     project.redis.flushall()
     project.configure('[sources.log]\npath = "logs"\noverdue_after = "1s"')
@@ -43,6 +47,30 @@ def test_status_names_surfaces_that_the_model_leaves_out(project):
     assert any("not trained with video" in warning for warning in project.run("status")["warnings"])
 
 
+def tamper(project, version, user, change):
+    """Put a changed vector in Redis, under a sound header."""
+    with connect(load_config(project.file), project.warehouse) as writer:
+        (record,) = writer.records(version, [digest(user)])
+        header = {"cutoff": to_micros(record.cutoff), "last_event_at": to_micros(record.last_event_at)}
+        header |= {"timelines_version": record.timelines_version, "fingerprint": np.uint64(record.fingerprint)}
+        writer.update(version).write([digest(user)], change(record.vector)[None], **header)
+
+
+@pytest.mark.parametrize("users", [1, 12])
+def test_audit_catches_half_the_channels_zeroed_and_allows_rounding(project, users):
+    project.log("1.csv", [row | {"clicked": 1} for row in crowd(users)])
+    project.load()
+    version, everyone = project.serve(), [f"puid:u{number}" for number in range(users)]
+    rng = np.random.default_rng(0)
+    for user in everyone:  # the rounding of bf16
+        tamper(project, version, user, lambda vector: vector * (1 + rng.uniform(-1, 1, len(vector)) / 256))
+    assert project.run("audit", "--users", 1)["matched"] == 1
+    for user in everyone:
+        tamper(project, version, user, lambda vector: vector * (np.arange(len(vector)) < len(vector) // 2))
+    assert project.run("audit", "--users", 1, exit_code=1)["mismatched"] == 1
+    assert project.run("audit", "--users", users, exit_code=1)["mismatched"] == users
+
+
 def test_audit_passes_on_a_sound_redis_and_catches_a_wrong_or_missing_vector(project):
     project.log("1.csv", crowd(5))
     project.load()
@@ -52,11 +80,7 @@ def test_audit_passes_on_a_sound_redis_and_catches_a_wrong_or_missing_vector(pro
     report = project.run("audit")
     assert (report["matched"], report["outdated"]) == (4, 1)
 
-    with connect(load_config(project.file), project.warehouse) as writer:
-        (record,) = writer.records(version, [digest("puid:u1")])
-        header = {"cutoff": to_micros(record.cutoff), "last_event_at": to_micros(record.last_event_at)}
-        header |= {"timelines_version": record.timelines_version, "fingerprint": np.uint64(record.fingerprint)}
-        writer.update(version).write([digest("puid:u1")], -record.vector[None], **header)
+    tamper(project, version, "puid:u1", np.negative)
     project.redis.delete(*project.redis.keys(f"*{digest('puid:u2').hex()}"))
     report = project.run("audit", exit_code=1)
     assert (report["mismatched"], report["missing"]) == (1, 1)

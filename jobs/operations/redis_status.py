@@ -1,0 +1,81 @@
+"""The part of `status` that compares Redis with the warehouse."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from datetime import datetime
+
+import pyarrow as pa
+
+from longhist.featurestore import Incident, Kind, Record, StoreWriter, digest
+from longhist.jobs.config import Config
+from longhist.jobs.warehouse.erasures import Erasures
+from longhist.jobs.warehouse.rollout import Rollout
+
+ERASURES_CHECKED = 2_000  # the newest, since those are what a snapshot or a failover loses
+PUBLISH = "Run `longhist publish`."
+
+
+@dataclass
+class VersionInRedis:
+    readable: bool
+    in_redis: float | None = None  # the share of the sampled vectors that Redis holds
+    outdated_in_redis: float | None = None  # the share for which it holds an older record than the warehouse
+    failures: list[str] = field(default_factory=list)
+
+
+def compare_version(
+    config: Config, writer: StoreWriter, version: str, sample: pa.Table, now: datetime
+) -> VersionInRedis:
+    """`sample` has some users' current rows of `vectors`."""
+    found, incidents = VersionInRedis(writer.is_complete(version)), writer.incidents(version)
+    outdated = []
+    if rows := sample.to_pylist():
+        records = writer.records(version, [digest(row["user"]) for row in rows])
+        held = [(row, record) for row, record in zip(rows, records, strict=True) if isinstance(record, Record)]
+        outdated = [
+            row
+            for row, record in held
+            if (record.cutoff, record.timelines_version) < (row["cutoff"], row["timelines_version"])
+        ]
+        found.in_redis, found.outdated_in_redis = (round(len(part) / len(rows), 4) for part in (held, outdated))
+
+    fail = found.failures.append
+    for incident in incidents - {Incident.REPLACED}:
+        fail(f"Redis {incident.value} since model {version} was published, so the ranker's reads fail. {PUBLISH}")
+    if found.failures:
+        return found
+    # While a run is under way, Redis is behind the warehouse for a good reason.
+    is_late = any(now - row["written_at"] > config.status.publish_overdue_after for row in outdated)
+    if not found.readable:
+        fail(f"Redis does not hold all of model {version}, so the ranker's reads fail. {PUBLISH}")
+    elif found.in_redis is not None and found.in_redis < config.status.min_in_redis:
+        fail(f"Redis holds only {found.in_redis:.1%} of model {version}'s vectors. {PUBLISH}")
+    elif outdated and (is_late or incidents):
+        cause = f", and has {Incident.REPLACED.value}" if incidents else ""
+        fail(f"Redis holds an old record for {len(outdated):,} of {len(rows):,} users of {version}{cause}. {PUBLISH}")
+    return found
+
+
+def disagreements(writer: StoreWriter, rollout: Rollout, erasures: Erasures) -> Iterator[str]:
+    """On what is served, and on who is forgotten. The warehouse was read first, so Redis may be ahead of it."""
+    if (state := writer.state()) is None:
+        return
+    if state.sequence < rollout.sequence and (state.live, set(state.served)) != (rollout.live, set(rollout.served)):
+        yield (
+            f"Redis serves {_listed(state.served, state.live)}, "
+            f"but the warehouse serves {_listed(rollout.served, rollout.live)}. {PUBLISH}"
+        )
+    newest = erasures.rows.sort_by([("erased_at", "descending")])[:ERASURES_CHECKED]
+    digests, times = newest["digest"].to_pylist(), newest["erased_at"].to_pylist()
+    served = {
+        user
+        for version in state.served
+        for user, erased_at, record in zip(digests, times, writer.records(version, digests), strict=True)
+        if isinstance(record, Record) and record.kind == Kind.VECTOR and record.cutoff <= erased_at
+    }
+    if served:
+        yield f"Redis holds vectors of {len(served):,} forgotten users. {PUBLISH}"
+
+
+def _listed(served: Iterable[str], live: str | None) -> str:
+    return ", ".join(f"{version} (live)" if version == live else version for version in sorted(served)) or "nothing"
