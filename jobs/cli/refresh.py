@@ -22,17 +22,23 @@ MODEL = click.option("--model", metavar="VERSION", help="[default: every served 
 @FULL
 @CUTOFF
 @MODEL
-def plan(config: "Config", full: bool, cutoff: datetime | None, model: str | None) -> object:
+@click.option("--clicks", is_flag=True, help="Only the users in the click queue, when it is too long for one process.")
+def plan(config: "Config", full: bool, cutoff: datetime | None, model: str | None, clicks: bool) -> object:
     """Pin a cutoff and the timelines, and deal the users who are due into shards."""
+    from longhist.jobs.ingest.spark import Spark
+    from longhist.jobs.refresh.clicks import queued_users
     from longhist.jobs.refresh.cutoffs import refuse_past_cutoff, start_run
     from longhist.jobs.refresh.plan import plan
     from longhist.jobs.warehouse import Warehouse
 
+    if full and clicks:
+        raise UsageError("Give --full or --clicks, not both.")
     warehouse = Warehouse(config)
-    run = start_run(config, warehouse, full=full, cutoff=cutoff, model=model)
+    run = start_run(config, warehouse, full=full or clicks, cutoff=cutoff, model=model)
     if cutoff:
         refuse_past_cutoff(warehouse, run)
-    return plan(config, warehouse, run)
+    with Spark(config) as spark:
+        return plan(spark, config, warehouse, run, queued_users(config, warehouse) if clicks else None)
 
 
 def shard(text: str) -> tuple[int, int]:
@@ -60,20 +66,20 @@ def encode(
     """Encode the users who are due into `vectors`."""
     from longhist.jobs.refresh.cutoffs import refuse_past_cutoff, start_run
     from longhist.jobs.refresh.encode import encode
-    from longhist.jobs.refresh.plan import planned_shard, unplanned_shard
+    from longhist.jobs.refresh.shards import ShardPlan, unplanned_shard
     from longhist.jobs.warehouse import Warehouse
 
     warehouse = Warehouse(config)
-    if plan is None:
-        run = start_run(config, warehouse, full=full, cutoff=cutoff, model=model)
-        if cutoff:
-            refuse_past_cutoff(warehouse, run)
-        ranges = unplanned_shard(warehouse, run, *shard or (0, 1), fixed_cutoff=cutoff is not None)
-    elif full or cutoff or model:
-        raise UsageError("A plan has its own --full, --cutoff and --model. Give them to `longhist plan`.")
-    else:
-        run, ranges = planned_shard(warehouse, plan, *shard or (0, 1))
-    return encode(config, warehouse, run, ranges, device=device)
+    index, count = shard or (0, 1)
+    if plan is not None:
+        if full or cutoff or model:
+            raise UsageError("A plan has its own --full, --cutoff and --model. Give them to `longhist plan`.")
+        return ShardPlan.load(warehouse, plan).encode(config, warehouse, index, count, device)
+    run = start_run(config, warehouse, full=full, cutoff=cutoff, model=model)
+    if cutoff:
+        refuse_past_cutoff(warehouse, run)
+    ranges = unplanned_shard(warehouse, run, index, count, fixed_cutoff=cutoff is not None)
+    return encode(config, warehouse, run, ranges, device)
 
 
 @command(pins=True)
@@ -94,7 +100,8 @@ def publish(config: "Config", model: str | None, shard: tuple[int, int] | None) 
 @DEVICE
 def refresh(config: "Config", full: bool, clicks: bool, cutoff: datetime | None, device: str | None) -> object:
     """Ingest, merge, encode and publish, without Airflow."""
-    from longhist.jobs.refresh.refresh import refresh, refresh_clicks
+    from longhist.jobs.refresh.clicks import refresh_clicks
+    from longhist.jobs.refresh.refresh import refresh
     from longhist.jobs.warehouse import Warehouse
 
     if full and clicks:

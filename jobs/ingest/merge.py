@@ -71,7 +71,7 @@ def _compact(spark: Spark, config: Config, warehouse: Warehouse) -> None:
     table = warehouse.timelines.table
     for tier in compaction.crowded_tiers(table.snapshot().of("event"), compaction.MAX_OVERLAP, config.storage.buckets):
         pinned = warehouse.timelines.pin()
-        merged = merge_files(spark, config, warehouse, tier, RowFilter(pinned.ledger.withdrawn, pinned.erasures))
+        merged = merge_files(spark, config, warehouse, tier, RowFilter(pinned.withdrawn, pinned.erasures))
         table.replace(tier, merged)  # if it loses, another job has compacted them
     for with_ledger in (warehouse.events.table, table):
         compaction.join_crowded(with_ledger, "ledger", LEDGER_SCHEMA)

@@ -69,7 +69,7 @@ def require_java() -> None:
 
 def cores(session: "SparkSession") -> int:
     """How many tasks run at once. Spark Connect has no context to ask, but a range is cut into that many parts."""
-    return int(session.range(1 << 16).selectExpr("max(spark_partition_id()) + 1").collect()[0][0])
+    return int(session.range(1 << 16).selectExpr("spark_partition_id() + 1").tail(1)[0][0])
 
 
 class Spark:

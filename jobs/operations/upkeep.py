@@ -18,7 +18,7 @@ from longhist.jobs.errors import TransientError
 from longhist.jobs.ingest.merge import merge_files
 from longhist.jobs.ingest.spark import Spark
 from longhist.jobs.redis_connection import safe_now
-from longhist.jobs.refresh.plan import remove_plans
+from longhist.jobs.refresh.shards import remove_plans
 from longhist.jobs.warehouse import Warehouse, compaction, pruning
 from longhist.jobs.warehouse.erasures import ERASURE_SCHEMA, Erasures
 from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA
@@ -77,12 +77,19 @@ def _rewrite_tables(
 ) -> None:
     events, timelines, vectors = warehouse.events.table, warehouse.timelines.table, warehouse.vectors.table
     not_before = to_micros(datetime.now(UTC) - config.storage.retention) if config.storage.retention else None
-    _swap(report, timelines, lambda: _compact_timelines(spark, config, warehouse, not_before))
+    # A daily refresh does not look for events that have expired, so after this one it has to read everyone.
+    expiring = not_before and any((file.first_at or 0) < not_before for file in timelines.snapshot().of("event"))
+    with warehouse.refreshes.voided(warehouse.models.versions() if expiring else []):
+        _swap(report, timelines, lambda: _compact_timelines(spark, config, warehouse, not_before))
     _swap(report, events, lambda: _scrub_events(spark, warehouse, not_before))
     if warehouse.vectors.staged():
         warehouse.commit_staged(safe_now(config, warehouse))
     for version in sorted({file.partition for file in vectors.snapshot().files}):
-        _swap(report, vectors, functools.partial(_prune_vectors, spark, config, warehouse, version, horizon))
+        if _is_abandoned(warehouse, version, horizon):
+            with warehouse.refreshes.voided([version]):
+                _swap(report, vectors, functools.partial(_drop_vectors, warehouse, version))
+        else:
+            _swap(report, vectors, functools.partial(_prune_vectors, spark, config, warehouse, version))
     for table, partition, schema in [
         (events, "ledger", LEDGER_SCHEMA),
         (timelines, "ledger", LEDGER_SCHEMA),
@@ -106,7 +113,7 @@ def _swap(report: UpkeepReport, table: Table, prepare: Callable[[], Rewrite]) ->
 
 def _compact_timelines(spark: Spark, config: Config, warehouse: Warehouse, not_before: int | None) -> Rewrite:
     pinned = warehouse.timelines.pin()
-    keep = RowFilter(pinned.ledger.withdrawn, pinned.erasures, not_before)
+    keep = RowFilter(pinned.withdrawn, pinned.erasures, not_before)
     # A file without its span of time is read by every daily refresh, so those of release 0.1.0 are rewritten once.
     merged = {file for file in pinned.files if file.last_at is None}
     merged.update(*compaction.crowded_tiers(pinned.files, overlap=2, count=config.storage.buckets))
@@ -147,12 +154,8 @@ def _filter_files(
     return Rewrite(list(changed), [file for copy in changed.values() for file in copy])
 
 
-def _prune_vectors(spark: Spark, config: Config, warehouse: Warehouse, version: str, horizon: datetime) -> Rewrite:
+def _prune_vectors(spark: Spark, config: Config, warehouse: Warehouse, version: str) -> Rewrite:
     files, erasures = warehouse.vectors.table.snapshot().of(version), warehouse.erasures.load()
-    retired_at = warehouse.rollout.state().retired_at.get(version)
-    # A retired version is kept for a while, for a cheap rollback, and for as long as a shard is writing to it.
-    if retired_at and max(retired_at, _last_write(warehouse, version)) < horizon:
-        return Rewrite(files, [])
     buckets, size = compaction.buckets(files, config.storage.buckets), size_of(files)
     chosen = pruning.worth_pruning(files, spark.map(functools.partial(pruning.file_usage, erasures), buckets, size))
     lapsed = datetime.now(UTC) - config.redis.expiry
@@ -161,11 +164,18 @@ def _prune_vectors(spark: Spark, config: Config, warehouse: Warehouse, version: 
     return Rewrite(chosen, [file for written in pruned for file in written], relies_on=files)
 
 
-def _last_write(warehouse: Warehouse, version: str) -> datetime:
-    """By an encode, whose files are labelled with their cutoff; upkeep's own do not count."""
-    folder = warehouse.vectors.folder(version)
-    written = (info.mtime for info in storage.listing(f"{folder.table}/{folder.name}") if info.base_name[0].isdigit())
-    return max(written, default=datetime.min.replace(tzinfo=UTC))
+def _is_abandoned(warehouse: Warehouse, version: str, horizon: datetime) -> bool:
+    """A retired version is kept for a while, for a cheap rollback, and for as long as shards write to it."""
+    retired_at, folder = warehouse.rollout.state().retired_at.get(version), warehouse.vectors.folder(version)
+    if retired_at is None or retired_at >= horizon:
+        return False
+    # A shard's files are labelled with their cutoff. Upkeep's own are not.
+    files = storage.listing(f"{folder.table}/{folder.name}")
+    return all(info.mtime < horizon for info in files if info.is_file and info.base_name[0].isdigit())
+
+
+def _drop_vectors(warehouse: Warehouse, version: str) -> Rewrite:
+    return Rewrite(warehouse.vectors.table.snapshot().of(version))
 
 
 def _join_files(table: Table, partition: str, schema: pa.Schema) -> Rewrite:

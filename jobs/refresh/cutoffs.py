@@ -11,7 +11,7 @@ from longhist.jobs.config import Config
 from longhist.jobs.errors import JobError, UsageError
 from longhist.jobs.redis_connection import safe_now
 from longhist.jobs.warehouse import Warehouse
-from longhist.jobs.warehouse.parquet import scan
+from longhist.jobs.warehouse.parquet import DataFile, scan
 from longhist.jobs.warehouse.vectors import HEADER_SCHEMA, VECTOR_CHUNK_ROWS, highest_rows
 from longhist.model.inputs.history import from_micros, micros_of, to_micros
 
@@ -21,6 +21,7 @@ class Run:
     cutoffs: dict[str, int]
     timelines_version: int
     full: bool
+    started_at: int = 0
 
 
 def start_run(
@@ -29,9 +30,9 @@ def start_run(
     """The cutoff is taken first, so that of two runs the one with the later cutoff seldom has older timelines."""
     versions = [model] if model else served_versions(warehouse)
     check_cutoff(config, warehouse, cutoff, versions)
-    now = safe_now(config, warehouse)
+    started_at, now = to_micros(datetime.now(UTC)), safe_now(config, warehouse)
     cutoffs = {version: to_micros(cutoff or now - warehouse.models.manifest(version).lag) for version in versions}
-    return Run(cutoffs, warehouse.timelines.table.snapshot().version, full)
+    return Run(cutoffs, warehouse.timelines.table.snapshot().version, full, started_at)
 
 
 def check_cutoff(config: Config, warehouse: Warehouse, cutoff: datetime | None, versions: Sequence[str]) -> None:
@@ -43,11 +44,16 @@ def check_cutoff(config: Config, warehouse: Warehouse, cutoff: datetime | None, 
         )
 
 
+def stored_vectors(warehouse: Warehouse, run: Run, version: str) -> list[DataFile]:
+    """Committed or staged, but for the staged files that `publish` will refuse as inside the lag."""
+    latest_cutoff = to_micros(datetime.now(UTC) - warehouse.models.manifest(version).lag)
+    return warehouse.vectors.files(version, max(run.cutoffs[version], latest_cutoff))
+
+
 def refuse_past_cutoff(warehouse: Warehouse, run: Run) -> None:
     """A vector never replaces one with a later cutoff, so such a run would do nothing. It judges by a sample."""
     for version, cutoff in run.cutoffs.items():
-        lag = warehouse.models.manifest(version).lag
-        files = warehouse.vectors.files(version, to_micros(datetime.now(UTC) - lag))
+        files = stored_vectors(warehouse, run, version)
         for (rows,) in islice(scan((files, HEADER_SCHEMA), chunk_rows=VECTOR_CHUNK_ROWS), 1):
             stored = np.sort(micros_of(rows["cutoff"].take(highest_rows(rows)[0])))
             if len(stored) and cutoff < (median := stored[(len(stored) - 1) // 2]):

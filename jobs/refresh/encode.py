@@ -1,9 +1,8 @@
 """`encode`: timelines to `vectors`, a chunk of users at a time."""
 
-import functools
 import logging
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,6 +13,7 @@ from tqdm import tqdm
 from longhist.jobs.config import Config
 from longhist.jobs.prefetch import one_ahead
 from longhist.jobs.refresh.cutoffs import Run
+from longhist.jobs.refresh.screening import record_finished, screen_for
 from longhist.jobs.refresh.triage import Triage, triage
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.parquet import FileWriter
@@ -59,40 +59,81 @@ class Parts:
         self._writer, self._opened = FileWriter(self._folder), time.monotonic()
 
 
+class Encoders:
+    """Each version's weights are loaded when it first has a user to encode, and only one's are held."""
+
+    def __init__(self, config: Config, warehouse: Warehouse, device: str | None) -> None:
+        self._models, self._device = warehouse.models, device or config.encode.device
+        self._loaded: dict[str, BatchEncoder] = {}
+
+    def of(self, version: str) -> "BatchEncoder":
+        if version not in self._loaded:
+            from longhist.model.inference.encoding import BatchEncoder  # torch is slow to import
+
+            self._loaded.clear()
+            self._loaded[version] = BatchEncoder.load(self._models.folder(version), device=self._device)
+            log.info("Encoding with %s, in %s", version, self._loaded[version].runner.precision)
+        return self._loaded[version]
+
+
 def encode(
-    config: Config,
-    warehouse: Warehouse,
-    run: Run,
-    ranges: slots.Ranges = slots.ALL,
-    users: Collection[str] | None = None,
-    device: str | None = None,
+    config: Config, warehouse: Warehouse, run: Run, ranges: slots.Ranges = slots.ALL, device: str | None = None
 ) -> EncodeReport:
-    report = EncodeReport()
+    """Everyone in `ranges`. Where the last refresh is on record, it reads only the users who may be due."""
+    report, encoders = EncodeReport(), Encoders(config, warehouse, device)
     for version in run.cutoffs:
-        encoder = functools.cache(functools.partial(_load, warehouse, version, device or config.encode.device))
-        encoded, settled = Parts(warehouse, run, version), Parts(warehouse, run, version)
-        chunks = triage(config, warehouse, run, warehouse.models.manifest(version), ranges, users)
-        with tqdm(desc=version, unit=" tokens", unit_scale=True, disable=None, delay=1) as bar:
-            for chunk in one_ahead(chunks):
-                settled.add(chunk.settled)
-                if len(chunk.due):
-                    share = slots.share_below(ranges, chunk.due_rows["slot"][-1].as_py() + 1)
-                    bar.total = round((bar.n + chunk.tokens.sum()) / share)
-                for start in range(0, len(chunk.due), USERS_AT_ONCE):
-                    some = np.arange(start, min(start + USERS_AT_ONCE, len(chunk.due)))
-                    vectors = encoder().encode(chunk.due.take(some), bar.update)
-                    encoded.add(chunk.due_rows.take(some), as_halves(vectors))
-                report.count(chunk)
-                if bar.disable and len(chunk.due):
-                    log.info("%s: %.0f%% done; %s users encoded", version, 100 * share, f"{report.encoded:,}")
-        encoded.finish()
-        settled.finish()
+        to_read = ranges
+        if screen := screen_for(config, warehouse, run, version, ranges):
+            screened = screen(ranges)
+            report.unchanged += screened.unchanged
+            report.waiting += screened.waiting
+            to_read = slots.only(screened.to_read)
+        chunks = triage(config, warehouse, run, version, to_read)
+        _encode_version(warehouse, run, version, chunks, to_read, encoders, report)
+    if np.array_equal(ranges, slots.ALL):
+        record_finished(config, warehouse, run)
     return report
 
 
-def _load(warehouse: Warehouse, version: str, device: str) -> "BatchEncoder":
-    from longhist.model.inference.encoding import BatchEncoder  # a run with nobody to encode is spared torch's start-up
+def encode_listed(
+    config: Config,
+    warehouse: Warehouse,
+    run: Run,
+    ranges: slots.Ranges,
+    encoders: Encoders,
+    users: Collection[str] | None = None,
+) -> EncodeReport:
+    """For when it is known who may be due: it reads every timeline in `ranges`, or those of `users` there."""
+    report = EncodeReport()
+    for version in run.cutoffs:
+        chunks = triage(config, warehouse, run, version, ranges, users)
+        _encode_version(warehouse, run, version, chunks, ranges, encoders, report)
+    return report
 
-    encoder = BatchEncoder.load(warehouse.models.folder(version), device=device)
-    log.info("Encoding with %s, in %s", version, encoder.runner.precision)
-    return encoder
+
+def _encode_version(
+    warehouse: Warehouse,
+    run: Run,
+    version: str,
+    chunks: Iterator[Triage],
+    ranges: slots.Ranges,
+    encoders: Encoders,
+    report: EncodeReport,
+) -> None:
+    encoded, settled = Parts(warehouse, run, version), Parts(warehouse, run, version)
+    with tqdm(desc=version, unit=" tokens", unit_scale=True, disable=None, delay=1) as bar:
+        for chunk in one_ahead(chunks):
+            settled.add(chunk.settled)
+            report.count(chunk)
+            if not len(chunk.due):
+                continue
+            share = slots.share_below(ranges, chunk.due_rows["slot"][-1].as_py() + 1)
+            bar.total = round((bar.n + chunk.tokens.sum()) / share)
+            for start in range(0, len(chunk.due), USERS_AT_ONCE):
+                some = np.arange(start, min(start + USERS_AT_ONCE, len(chunk.due)))
+                vectors = encoders.of(version).encode(chunk.due.take(some), bar.update)
+                encoded.add(chunk.due_rows.take(some), as_halves(vectors))
+            if bar.disable:
+                log.info("%s: %.0f%% done; %s users encoded", version, 100 * share, f"{report.encoded:,}")
+    encoded.finish()
+    settled.finish()

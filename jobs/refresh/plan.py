@@ -1,29 +1,20 @@
-"""`plan`: pin a run for its shards, and deal them equal numbers of tokens."""
+"""`plan`: pin a run for its shards, find who is due, and deal them out in equal numbers of tokens."""
 
-import json
-import re
-import uuid
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from datetime import UTC, datetime
-from itertools import pairwise
+from dataclasses import dataclass
+from datetime import datetime
 
 import numpy as np
 
-from longhist.jobs import storage
 from longhist.jobs.config import Config
-from longhist.jobs.errors import UsageError
-from longhist.jobs.packing import pack
+from longhist.jobs.ingest.spark import TASK_BYTES, Spark
 from longhist.jobs.refresh.cutoffs import Run
 from longhist.jobs.refresh.encode import EncodeReport, Parts
-from longhist.jobs.refresh.triage import histories_at, triage
+from longhist.jobs.refresh.screening import Screen, screen_for
+from longhist.jobs.refresh.shards import COUNTED_ROWS, ShardPlan, deal
+from longhist.jobs.refresh.triage import triage
 from longhist.jobs.warehouse import Warehouse, slots
-from longhist.model.inputs.history import NEVER, Ints, from_micros
-
-# Above this many rows nobody is counted: equal ranges of a hash then hold equal work, by the law of large numbers.
-COUNTED_ROWS = 20_000_000
-BIN_BITS = 12
-PIECES_PER_SHARD = 32
+from longhist.jobs.warehouse.parquet import ROW_GROUP_ROWS
+from longhist.model.inputs.history import Ints, from_micros
 
 
 @dataclass(frozen=True)
@@ -36,73 +27,56 @@ class PlanReport:
     tokens: int | None
 
 
-def plan(config: Config, warehouse: Warehouse, run: Run) -> PlanReport:
-    shards, counts = slots.split(config.encode.shards), None
-    if warehouse.timelines.pin(run.timelines_version).rows <= COUNTED_ROWS:
-        counts = EncodeReport()
-        shards = _deal(_due_tokens(config, warehouse, run, counts), config.encode.shards)
-    name = uuid.uuid4().hex
-    storage.write_bytes(_file(warehouse, name), json.dumps({"run": asdict(run), "shards": shards}).encode())
+def plan(spark: Spark, config: Config, warehouse: Warehouse, run: Run, users: list[str] | None = None) -> PlanReport:
+    """For everyone, or only for `users`. It settles those who need no encoding, so an idle shard never starts."""
+    counts, count = EncodeReport(), config.encode.shards
+    rows = warehouse.timelines.pin(run.timelines_version, ranges=[]).rows
+    if users is None:
+        to_read = {
+            version: _screen(spark, screen_for(config, warehouse, run, version), counts) for version in run.cutoffs
+        }
+    else:
+        to_read = dict.fromkeys(run.cutoffs, slots.of(users))
+    listed = [found for found in to_read.values() if found is not None]
+    candidates = np.concatenate(listed) if len(listed) == len(to_read) else None
+
+    is_counted = rows <= COUNTED_ROWS or (candidates is not None and len(candidates) * ROW_GROUP_ROWS <= COUNTED_ROWS)
+    if is_counted:
+        candidates, tokens = _due(config, warehouse, run, to_read, counts)
+        shards = deal([(candidates, tokens)], count)
+    else:
+        shards = slots.split(count) if candidates is None else deal([(candidates, np.ones_like(candidates))], count)
+    made = ShardPlan(run, shards, covers_everyone=users is None)
+    made.save(warehouse, candidates)
+    made.record_if_finished(config, warehouse)
     return PlanReport(
-        name,
+        made.name,
         from_micros(min(run.cutoffs.values())),
-        [f"{index}/{len(shards)}" for index, ranges in enumerate(shards) if ranges],
-        *((counts.encoded, counts.unchanged, counts.tokens) if counts else (None, None, None)),
+        [f"{index}/{count}" for index in made.with_work],
+        *((counts.encoded, counts.unchanged, counts.tokens) if is_counted else (None, None, None)),
     )
 
 
-def planned_shard(warehouse: Warehouse, name: str, index: int, count: int) -> tuple[Run, slots.Ranges]:
-    if not re.fullmatch(r"\w+", name) or not storage.exists(_file(warehouse, name)):
-        raise UsageError(f'There is no plan "{name}", or upkeep has removed it. Run `longhist plan` again.')
-    saved = json.loads(storage.read_bytes(_file(warehouse, name)))
-    if count != len(saved["shards"]):
-        raise UsageError(f"Plan {name} has {len(saved['shards'])} shards, not {count}.")
-    return Run(**saved["run"]), [(start, end) for start, end in saved["shards"][index]]
+def _screen(spark: Spark, screen: Screen | None, counts: EncodeReport) -> Ints | None:
+    """The slots that have to be read, or None for all."""
+    if screen is None:
+        return None
+    parts = spark.map(screen, slots.split(1 + screen.size // TASK_BYTES), screen.size)
+    counts.unchanged += sum(part.unchanged for part in parts)
+    return np.concatenate([part.to_read for part in parts])
 
 
-def unplanned_shard(warehouse: Warehouse, run: Run, index: int, count: int, fixed_cutoff: bool) -> slots.Ranges:
-    """Shards that start apart must agree, so this looks neither at what is encoded already nor at the clock."""
-    pinned = warehouse.timelines.pin(run.timelines_version)
-    if count == 1 or pinned.rows > COUNTED_ROWS:
-        return slots.split(count)[index]
-    version = min(run.cutoffs)
-    manifest, cutoff = warehouse.models.manifest(version), run.cutoffs[version] if fixed_cutoff else NEVER
-    histories = (histories_at(timelines, cutoff, manifest) for timelines in pinned.scan())
-    weights = ((slots.of(each.users.to_pylist()), each.total(each.tokens(manifest.surfaces))) for each in histories)
-    shards = _deal(weights, count)
-    return (shards if any(shards) else slots.split(count))[index]
-
-
-def remove_plans(warehouse: Warehouse, before: datetime) -> None:
-    for info in storage.listing(f"{warehouse.uri}/plans"):
-        if info.mtime.astimezone(UTC) < before:
-            storage.delete(f"{warehouse.uri}/plans/{info.base_name}")
-
-
-def _due_tokens(config: Config, warehouse: Warehouse, run: Run, counts: EncodeReport) -> Iterable[tuple[Ints, Ints]]:
-    """On the way it settles those who need no encoding, so that a shard without work need not start."""
-    for version in run.cutoffs:
-        settled = Parts(warehouse, run, version)
-        for chunk in triage(config, warehouse, run, warehouse.models.manifest(version)):
+def _due(
+    config: Config, warehouse: Warehouse, run: Run, to_read: dict[str, Ints | None], counts: EncodeReport
+) -> tuple[Ints, Ints]:
+    """The slot and the tokens of each user who is due."""
+    due = [np.zeros((2, 0), np.int64)]
+    for version, listed in to_read.items():
+        settled, ranges = Parts(warehouse, run, version), slots.ALL if listed is None else slots.only(listed)
+        for chunk in triage(config, warehouse, run, version, ranges):
             settled.add(chunk.settled)
             counts.count(chunk)
-            yield np.asarray(chunk.due_rows["slot"]), chunk.tokens
+            due.append(np.stack([np.asarray(chunk.due_rows["slot"], np.int64), chunk.tokens]))
         settled.finish()
-
-
-def _deal(weights: Iterable[tuple[Ints, Ints]], count: int) -> list[slots.Ranges]:
-    """Cut the slots into pieces of about equal weight, and give each, heaviest first, to the lightest shard."""
-    bins = np.zeros(slots.SLOTS >> BIN_BITS, np.int64)
-    for slot, tokens in weights:
-        np.add.at(bins, slot >> BIN_BITS, tokens)
-    below = np.r_[0, np.cumsum(bins)]
-    if not below[-1]:
-        return [[] for _ in range(count)]
-    inner = np.searchsorted(below, np.linspace(0, below[-1], count * PIECES_PER_SHARD + 1)[1:-1])
-    edges = [0, *np.unique(inner[below[inner] < below[-1]]).tolist(), len(bins)]
-    pieces = [(start << BIN_BITS, end << BIN_BITS) for start, end in pairwise(edges)]
-    return [sorted(pieces[piece] for piece in shard) for shard in pack(np.diff(below[edges]).tolist(), count)]
-
-
-def _file(warehouse: Warehouse, name: str) -> str:
-    return f"{warehouse.uri}/plans/{name}.json"
+    slot, tokens = np.concatenate(due, axis=1)
+    return slot, tokens

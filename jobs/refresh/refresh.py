@@ -1,6 +1,5 @@
-"""`refresh`: what the daily, weekly and click DAGs do up to publishing, in one process."""
+"""`refresh`: what the daily and weekly DAGs do up to publishing, in one process."""
 
-import logging
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 
@@ -9,13 +8,10 @@ from longhist.jobs.errors import JobError
 from longhist.jobs.ingest.ingest import IngestReport, ingest
 from longhist.jobs.ingest.merge import merge
 from longhist.jobs.ingest.spark import Spark
-from longhist.jobs.redis_connection import connect
 from longhist.jobs.refresh.cutoffs import check_cutoff, start_run
 from longhist.jobs.refresh.encode import EncodeReport, encode
 from longhist.jobs.refresh.publish import PublishReport, publish
-from longhist.jobs.warehouse import Warehouse, slots
-
-log = logging.getLogger(__name__)
+from longhist.jobs.warehouse import Warehouse
 
 
 @dataclass(frozen=True)
@@ -55,23 +51,3 @@ def refresh_vectors(
 ) -> RefreshReport:
     run = start_run(config, warehouse, full=full, cutoff=cutoff)
     return RefreshReport.of(encode(config, warehouse, run, device=device), publish(config, warehouse))
-
-
-def refresh_clicks(
-    config: Config, warehouse: Warehouse, *, cutoff: datetime | None = None, device: str | None = None
-) -> RefreshReport:
-    """Users leave the queue only after their vectors are in Redis, so a run that dies loses no click."""
-    check_cutoff(config, warehouse, cutoff, warehouse.rollout.state().served)
-    with connect(config, warehouse) as writer, writer.clicks.lease():
-        writer.state()  # refuses another warehouse's queue
-        taken = writer.clicks.take()
-        if not warehouse.rollout.state().served:
-            log.warning("No model version is served yet. `longhist promote` will encode these users with the rest.")
-            writer.clicks.settle(taken)
-            return RefreshReport.of(EncodeReport(), PublishReport(0, 0, 0))
-        run, ranges = start_run(config, warehouse, full=True, cutoff=cutoff), slots.around(taken)
-        encoded = encode(config, warehouse, run, ranges, list(taken), device)
-        published = publish(config, warehouse, ranges=ranges)
-        if not published.failures:
-            writer.clicks.settle(taken)
-    return RefreshReport.of(encoded, published)

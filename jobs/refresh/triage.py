@@ -10,13 +10,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from longhist.jobs.config import Config
-from longhist.jobs.refresh.cutoffs import Run
+from longhist.jobs.refresh.cutoffs import Run, stored_vectors
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.events import COPY_SCHEMA
 from longhist.jobs.warehouse.parquet import scan
 from longhist.jobs.warehouse.timelines import PinnedTimelines
 from longhist.jobs.warehouse.vectors import HEADER_SCHEMA, current
-from longhist.model.inputs.history import TIME, Ints, Timelines, to_micros
+from longhist.model.inputs.history import TIME, Ints, Timelines
 from longhist.model.manifest import Manifest
 
 
@@ -29,21 +29,20 @@ class Triage:
     tokens: Ints  # in each of them
     settled: pa.Table  # renewals, and histories that have become empty
     unchanged: int
-    waiting: int  # have new events, but no reason to jump the weekly queue
+    waiting: int  # have new events, but none that makes them due before the next full refresh
 
 
 def triage(
     config: Config,
     warehouse: Warehouse,
     run: Run,
-    manifest: Manifest,
+    version: str,
     ranges: slots.Ranges = slots.ALL,
     users: Collection[str] | None = None,
 ) -> Iterator[Triage]:
-    pinned = warehouse.timelines.pin(run.timelines_version)
-    cutoff = run.cutoffs[manifest.model_version]
-    stored = warehouse.vectors.files(manifest.model_version, max(cutoff, to_micros(datetime.now(UTC) - manifest.lag)))
-    policy = _Policy(pinned, manifest, cutoff, run.full, config.redis.active_within)
+    pinned, stored = warehouse.timelines.pin(run.timelines_version, ranges), stored_vectors(warehouse, run, version)
+    manifest = warehouse.models.manifest(version)
+    policy = _Policy(pinned, manifest, run.cutoffs[version], run.full, config.redis.active_within)
     for chunk in scan((pinned.files, COPY_SCHEMA), (stored, HEADER_SCHEMA), ranges=ranges):
         if users is not None:
             chunk = [rows.filter(pc.is_in(rows["user"], pa.array(users, pa.string()))) for rows in chunk]
@@ -80,7 +79,7 @@ class _Policy:
             np.asarray(pc.fill_null(stored[name].cast(pa.int64()), 0))
             for name in ("cutoff", "timelines_version", "fingerprint")
         )
-        # A row that is not above the stored one could never win.
+        # How far this run is ahead of the stored row. If it is behind, its row would never be the highest.
         lead = np.where(old_cutoff == self.cutoff, self.pinned.version - old_version, self.cutoff - old_cutoff)
         is_empty, is_same = histories.lengths == 0, fingerprint == old_fingerprint
         changed = ~is_empty & ~is_same
@@ -113,7 +112,7 @@ class _Policy:
 
     def _backfilled(self, copies: pa.Table, stored: pa.Table) -> NDArray[np.bool_]:
         """Whose rows a backfill has touched since their vector was written."""
-        times = {entry.id: entry.backfilled_at for entry in self.pinned.ledger if entry.backfilled_at}
+        times = self.pinned.ledger.backfilled_at
         touched = np.zeros(len(stored), bool)
         if times:
             at = pa.array(times.values(), TIME).take(pc.index_in(copies["delivery"], pa.array(times, pa.int64())))

@@ -11,6 +11,7 @@ from longhist.jobs.warehouse.exports import Exports
 from longhist.jobs.warehouse.models import Models
 from longhist.jobs.warehouse.pins import Pins
 from longhist.jobs.warehouse.purges import Purges
+from longhist.jobs.warehouse.refreshes import Refreshes
 from longhist.jobs.warehouse.rollout import RolloutTable
 from longhist.jobs.warehouse.timelines import TimelinesTable
 from longhist.jobs.warehouse.vectors import VectorsTable, cutoff_of
@@ -34,6 +35,7 @@ class Warehouse:
         self.exports = Exports(self.uri)
         self.pins = Pins(self.uri, config.storage.vacuum_after)
         self.purges = Purges(self.uri)
+        self.refreshes = Refreshes(self.uri)
 
     def commit_staged(self, now: datetime) -> int:
         """Commit the vectors that shards have finished, but for those inside the lag. Returns the number of those.
@@ -43,7 +45,8 @@ class Warehouse:
         staged = self.vectors.staged()
         lags = {version: self.models.manifest(version).lag for version in {file.partition for file in staged}}
         early = [file for file in staged if cutoff_of(file) > to_micros(now - lags[file.partition])]
-        self.vectors.unstage(early)
+        with self.refreshes.voided({file.partition for file in early}):
+            self.vectors.unstage(early)
         self.vectors.commit([file for file in staged if file not in early])
         return sum(file.rows for file in early)
 

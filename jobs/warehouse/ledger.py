@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from longhist.model.inputs.history import HOUR, to_micros
 
 State = Literal["refused", "landed", "replaced", "retracted"]
-"""A delivery only moves rightwards, so the order in which its rows reached the ledger does not matter."""
+"""Of a delivery's entries, the one whose state is latest in this list stands, whichever was written first."""
 
 LEDGER_SCHEMA = pa.schema({"delivery": pa.int64(), "batch": pa.string(), "state": pa.string(), "entry": pa.string()})
 
@@ -87,6 +87,12 @@ class Ledger:
     def withdrawn(self) -> pa.Array:
         """The deliveries whose rows no longer count."""
         return pc.unique(self.rows.filter(pc.field("state").isin(["replaced", "retracted"]))["delivery"])
+
+    @cached_property
+    def backfilled_at(self) -> dict[int, int]:
+        """For each delivery that a backfill brought in or withdrew. Only those entries are parsed."""
+        touched = self.rows.filter(pc.invert(pc.match_substring(self.rows["entry"], '"backfilled_at": null')))
+        return {delivery.id: delivery.backfilled_at for delivery in Ledger(touched) if delivery.backfilled_at}
 
     def of_file(self, source: str, file: str) -> list[Delivery]:
         return self._by_file.get((source, file), [])

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +12,9 @@ from longhist.jobs import storage
 from longhist.jobs.errors import JobError
 from longhist.jobs.warehouse import slots
 from longhist.jobs.warehouse.erasures import Erasures, ErasuresTable
-from longhist.jobs.warehouse.events import COPY_SCHEMA, copy_columns, ledger_of
+from longhist.jobs.warehouse.events import COPY_SCHEMA, copy_columns
 from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA, Ledger
-from longhist.jobs.warehouse.parquet import DataFile, scan
+from longhist.jobs.warehouse.parquet import DataFile, read_all, scan
 from longhist.jobs.warehouse.table import Table, columns
 from longhist.model.inputs.history import Timelines, micros_of, resolve
 
@@ -24,9 +25,18 @@ class PinnedTimelines:
 
     version: int
     files: list[DataFile]
-    ledger: Ledger
+    ledger_files: list[DataFile]
     erasures: Erasures
     ads_surfaces: Collection[str]
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger(read_all(self.ledger_files, LEDGER_SCHEMA))
+
+    @cached_property
+    def withdrawn(self) -> pa.Array:
+        """`ledger.withdrawn`, without reading the entries, which are nearly all of the ledger's bytes."""
+        return Ledger(read_all(self.ledger_files, pa.schema(map(LEDGER_SCHEMA.field, ("delivery", "state"))))).withdrawn
 
     @property
     def rows(self) -> int:
@@ -49,7 +59,7 @@ class PinnedTimelines:
         return self.resolve(copies.filter(pc.is_in(copies["user"], pa.array(users, pa.string()))))
 
     def resolve(self, copies: pa.Table) -> Timelines:
-        timelines = resolve(standing(copies, self.ledger.withdrawn, self.erasures), self.ads_surfaces)
+        timelines = resolve(standing(copies, self.withdrawn, self.erasures), self.ads_surfaces)
         # By slot and id, so that how the rows arrived and were compacted leaves no trace in the order of users.
         users = pa.table({"slot": slots.of(timelines.users.to_pylist()), "user": timelines.users})
         order = np.asarray(pc.sort_indices(users, [("slot", "ascending"), ("user", "ascending")]), np.int64)
@@ -65,7 +75,7 @@ class TimelinesTable:
         """With `ranges`, only those users' erasures are read, so only those users may be."""
         snapshot, erasures = self.table.snapshot(version), self._erasures.load(ranges)
         return PinnedTimelines(
-            snapshot.version, snapshot.of("event"), ledger_of(snapshot), erasures, self._ads_surfaces
+            snapshot.version, snapshot.of("event"), snapshot.of("ledger"), erasures, self._ads_surfaces
         )
 
     def can_read(self, version: int) -> bool:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from longhist.jobs import storage
 from longhist.jobs.warehouse import compaction
 from longhist.jobs.warehouse.erasures import Erasures
-from longhist.jobs.warehouse.parquet import DataFile, Folder, scan
+from longhist.jobs.warehouse.parquet import DataFile, Folder, scan, size_of
 from longhist.jobs.warehouse.table import Table, columns
 from longhist.model.inputs.history import TIME, Ints, micros_of
 
@@ -32,7 +32,7 @@ HEADER_SCHEMA = pa.schema(
 )
 VECTOR_SCHEMA = HEADER_SCHEMA.append(pa.field("vector", pa.binary()))  # little-endian fp16
 VECTOR_CHUNK_ROWS = 1 << 13
-COMPACTED_BELOW_BYTES = 16 << 20  # larger files are left to upkeep, so that a click refresh stays short
+MAX_COMPACTED_BYTES = 128 << 20  # larger tiers are left to upkeep, so that a click refresh stays short
 
 
 class VectorsTable:
@@ -73,8 +73,8 @@ class VectorsTable:
 
     def compact(self, model_version: str, erasures: Callable[[], Erasures]) -> None:
         """Each click refresh leaves a file, and each scan reads them all: they cannot wait for the weekly upkeep."""
-        small = [file for file in self.table.snapshot().of(model_version) if file.size < COMPACTED_BELOW_BYTES]
-        for tier in compaction.crowded_tiers(small, compaction.MAX_OVERLAP):
+        tiers = compaction.crowded_tiers(self.table.snapshot().of(model_version), compaction.MAX_OVERLAP)
+        for tier in (tier for tier in tiers if size_of(tier) <= MAX_COMPACTED_BYTES):
             chunks, erased = scan((tier, VECTOR_SCHEMA), chunk_rows=VECTOR_CHUNK_ROWS), erasures()
             merged = (erased.apply(rows, "cutoff").sort_by("slot") for (rows,) in chunks)
             self.table.replace(tier, self.folder(model_version).write(merged))  # if it loses, another job has done so
