@@ -4,6 +4,7 @@ import contextlib
 import functools
 import json
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -76,6 +77,13 @@ def write_bytes(uri: str, content: bytes) -> None:
 def replacing(uri: str) -> Iterator[pa.NativeFile]:
     """Readers see all that is written to it, or nothing."""
     files, path = locate(uri)
+    if not is_local(uri):
+        # An upload is atomic. A move would be a copy, which S3 limits to 5 GB.
+        with tempfile.NamedTemporaryFile() as spool:
+            with pa.OSFile(spool.name, "wb") as stream:
+                yield stream
+            fs.copy_files(spool.name, path, destination_filesystem=files)
+        return
     partial = f"{path}.{os.urandom(4).hex()}.tmp"
     files.create_dir(path.rpartition("/")[0] or "/")
     try:

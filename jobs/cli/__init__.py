@@ -2,7 +2,18 @@
 
 import click
 
-from longhist.jobs.cli import evaluation, ingest, local, operations, refresh, release, serving, simulation, training
+from longhist.jobs.cli import (
+    datasets,
+    evaluation,
+    ingest,
+    local,
+    operations,
+    refresh,
+    release,
+    serving,
+    simulation,
+    training,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110, "show_default": True})
@@ -11,7 +22,7 @@ def main() -> None:
     """Turn event logs into one cached vector per user."""
 
 
-for module in (local, simulation, ingest, refresh, training, evaluation, release, serving, operations):
+for module in (local, simulation, ingest, refresh, training, evaluation, datasets, release, serving, operations):
     for member in vars(module).values():
         if isinstance(member, click.Command):
             main.add_command(member)

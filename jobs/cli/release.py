@@ -12,6 +12,8 @@ from longhist.jobs.errors import UsageError
 if TYPE_CHECKING:
     from longhist.jobs.config import Config
 
+NO_PUBLISH = click.option("--no-publish", is_flag=True, help="Leave the vectors to `publish --shard`.")
+
 
 @command(pins=True)
 @click.argument("version")
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 @click.option(
     "--retire-old", is_flag=True, help="Then retire all but it, the one before it, and those served --beside."
 )
+@NO_PUBLISH
 @click.option("--dry-run", is_flag=True, help="Only check that it may be promoted.")
 @CUTOFF
 @DEVICE
@@ -29,6 +32,7 @@ def promote(
     force: bool,
     beside: bool,
     retire_old: bool,
+    no_publish: bool,
     dry_run: bool,
     cutoff: datetime | None,
     device: str | None,
@@ -44,16 +48,27 @@ def promote(
     if dry_run:
         return check_promotion(config, warehouse, version, force=force, beside=beside, cutoff=cutoff)
     return promote(
-        config, warehouse, version, force=force, beside=beside, retire_old=retire_old, cutoff=cutoff, device=device
+        config,
+        warehouse,
+        version,
+        force=force,
+        beside=beside,
+        retire_old=retire_old,
+        no_publish=no_publish,
+        cutoff=cutoff,
+        device=device,
     )
 
 
 @command(pins=True)
 @click.option("--if-served", is_flag=True, help="Only switch, and only if that needs no encoding or publishing.")
+@NO_PUBLISH
 @click.option("--dry-run", is_flag=True, help="Only name the version, and check that Redis has room for it.")
 @CUTOFF
 @DEVICE
-def rollback(config: "Config", if_served: bool, dry_run: bool, cutoff: datetime | None, device: str | None) -> object:
+def rollback(
+    config: "Config", if_served: bool, no_publish: bool, dry_run: bool, cutoff: datetime | None, device: str | None
+) -> object:
     """Make the version that was live before this one live again, and refresh it."""
     from longhist.jobs.release.gate import check_rollback
     from longhist.jobs.release.switch import rollback
@@ -61,7 +76,7 @@ def rollback(config: "Config", if_served: bool, dry_run: bool, cutoff: datetime 
 
     if dry_run:
         return check_rollback(config, Warehouse(config), cutoff)
-    return rollback(config, Warehouse(config), if_served=if_served, cutoff=cutoff, device=device)
+    return rollback(config, Warehouse(config), if_served=if_served, no_publish=no_publish, cutoff=cutoff, device=device)
 
 
 @command()

@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import csv, dataset
 
-from longhist.jobs import storage
+from longhist.jobs.datasets.files import open_table
 from longhist.jobs.errors import JobError, UsageError
 from longhist.model.inputs.history import TIME, Ints
 
@@ -21,7 +20,7 @@ def join_features(uri: str, keys: pa.Table) -> tuple[Ints, pd.DataFrame]:
     names = keys.column_names
     wanted = _comparable(keys, names).append_column("#row", pa.array(np.arange(len(keys))))
     try:
-        table = _open(uri, names)
+        table = open_table(uri, [name for name in names if name != "timestamp"])
         if missing := [name for name in names if name not in table.schema.names]:
             raise UsageError(
                 f"{uri} has no column {', '.join(missing)}. Name the columns that identify an impression in "
@@ -54,21 +53,6 @@ def join_features(uri: str, keys: pa.Table) -> tuple[Ints, pd.DataFrame]:
         )
     found = pa.concat_tables(parts).take(first)
     return matched, pd.DataFrame({name: _feature(uri, name, found[name]) for name in features})
-
-
-def _open(uri: str, keys: Sequence[str]) -> dataset.Dataset:
-    files, path = storage.locate(uri)
-    if not path.lower().removesuffix(".gz").endswith(".csv"):
-        return dataset.dataset(path, filesystem=files, format="parquet")
-
-    def as_csv(types: dict[str, pa.DataType]) -> dataset.Dataset:
-        options = csv.ConvertOptions(column_types=types, strings_can_be_null=True)
-        return dataset.dataset(path, filesystem=files, format=dataset.CsvFileFormat(convert_options=options))
-
-    # Types are guessed from the first rows: ids must keep their zeros, and whole numbers may be followed by fractions.
-    ids = {name: pa.string() for name in keys if name != "timestamp"}
-    numbers = [field.name for field in as_csv(ids).schema if field.type in (pa.int64(), pa.null())]
-    return as_csv(dict.fromkeys(numbers, pa.float64()) | ids)
 
 
 def _comparable(table: pa.Table, names: Sequence[str]) -> pa.Table:

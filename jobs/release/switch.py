@@ -17,6 +17,8 @@ from longhist.jobs.warehouse.rollout import Action
 
 log = logging.getLogger(__name__)
 
+NOTHING_PUBLISHED = PublishReport(0, 0, 0)
+
 
 @dataclass(frozen=True)
 class RolloutReport(RefreshReport):
@@ -34,13 +36,15 @@ def promote(
     force: bool = False,
     beside: bool = False,
     retire_old: bool = False,
+    no_publish: bool = False,
     cutoff: datetime | None = None,
     device: str | None = None,
 ) -> RolloutReport:
     """A version is served only once it is exported and everyone is encoded, and live only once it is published."""
     gate = _passed(check_promotion(config, warehouse, version, force=force, beside=beside, cutoff=cutoff))
     _export(config, warehouse, version)
-    encoded, published = _serve(config, warehouse, version, cutoff, device)
+    encoded = _serve(config, warehouse, version, cutoff, device)
+    published = NOTHING_PUBLISHED if no_publish else publish(config, warehouse, [version])
     retired = []
     if beside:
         if version not in warehouse.rollout.state().beside:
@@ -56,6 +60,7 @@ def rollback(
     warehouse: Warehouse,
     *,
     if_served: bool = False,
+    no_publish: bool = False,
     cutoff: datetime | None = None,
     device: str | None = None,
 ) -> RolloutReport:
@@ -65,12 +70,14 @@ def rollback(
     if version == rollout.live:
         log.info("Already rolled back to %s. To go further back, promote that version.", version)
     with connect(config, warehouse) as writer:
-        if version in rollout.served and writer.is_complete(version):
-            _make_live(config, warehouse, version, "rollback")
+        is_readable = version in rollout.served and writer.is_complete(version)
+    if is_readable:
+        _make_live(config, warehouse, version, "rollback")
     if if_served:
-        return _report(warehouse, version, EncodeReport(), PublishReport(0, 0, 0))
+        return _report(warehouse, version, EncodeReport(), NOTHING_PUBLISHED)
     _export(config, warehouse, version)
-    encoded, published = _serve(config, warehouse, version, cutoff, device)
+    encoded = _serve(config, warehouse, version, cutoff, device)
+    published = NOTHING_PUBLISHED if no_publish else publish(config, warehouse, [version])
     if not published.failures:
         _make_live(config, warehouse, version, "rollback")
     return _report(warehouse, version, encoded, published)
@@ -104,7 +111,7 @@ def _export(config: Config, warehouse: Warehouse, version: str) -> None:
 
 def _serve(
     config: Config, warehouse: Warehouse, version: str, cutoff: datetime | None, device: str | None
-) -> tuple[EncodeReport, PublishReport]:
+) -> EncodeReport:
     """Encode everyone before the version is served: from then on, any publish may call it complete."""
     is_served = version in warehouse.rollout.state().served
     run = start_run(config, warehouse, full=not is_served, cutoff=cutoff, model=version)
@@ -115,14 +122,19 @@ def _serve(
         # A daily run merged new events meanwhile, and did not know of this version.
         more = encode(config, warehouse, replace(run, timelines_version=merged), device=device)
         encoded = replace(encoded, encoded=encoded.encoded + more.encoded, tokens=encoded.tokens + more.tokens)
-    return encoded, publish(config, warehouse, [version])
+    return encoded
 
 
 def _make_live(config: Config, warehouse: Warehouse, version: str, step: Action) -> None:
-    if warehouse.rollout.state().live != version:
-        warehouse.rollout.record(step, version)
-        log.info("%s is live", version)
     with connect(config, warehouse) as writer:
+        if not writer.is_complete(version):
+            raise JobError(
+                f"Redis does not hold all of {version}, so it is not made live. "
+                f"Run `longhist publish --model {version}`, and then this again."
+            )
+        if warehouse.rollout.state().live != version:
+            warehouse.rollout.record(step, version)
+            log.info("%s is live", version)
         announce(writer, warehouse)
 
 

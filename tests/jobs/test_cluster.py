@@ -4,12 +4,17 @@ import contextlib
 import json
 import os
 import re
+import select
 import shutil
+import socket
+import socketserver
 import sys
+import threading
 from pathlib import Path
 
 import httpx
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pyspark
 import pytest
 from deltalake import write_deltalake
@@ -127,3 +132,41 @@ def test_s3_and_a_standalone_cluster_give_the_same_vectors_as_a_laptop(project, 
     assert run("status")["models"][version]["coverage"] == 1
     assert run("train", "--untrained")["model_version"] in [model["model_version"] for model in run("models")["models"]]
     assert not (remote.folder / "warehouse").exists()
+
+
+@contextlib.contextmanager
+def recording_proxy(port):
+    """Passes connections on to `port`. Gives its own port, and all that clients have sent."""
+    sent = bytearray()
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection((HOST, port)) as server:
+                while data := (source := select.select([self.request, server], [], [])[0][0]).recv(1 << 16):
+                    if source is server:
+                        self.request.sendall(data)
+                    else:
+                        sent.extend(data)
+                        server.sendall(data)
+
+    with socketserver.ThreadingTCPServer((HOST, 0), Relay) as proxy:
+        proxy.daemon_threads, proxy.block_on_close = True, False
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+        yield proxy.server_address[1], sent
+        proxy.shutdown()
+
+
+def test_predictions_reach_s3_without_the_copy_that_it_limits_to_5_gb(project, s3, monkeypatch):
+    for name, value in s3.items():
+        monkeypatch.setenv(name, value)
+    project.log("1.csv", crowd(10))
+    project.load()
+    bucket = fs.S3FileSystem(endpoint_override=s3["AWS_ENDPOINT_URL"], region="us-east-1", allow_bucket_creation=True)
+    bucket.create_dir("predictions")
+    arguments = ["--model", project.new_model(), "--from", day(0), "--out", "s3://predictions/all.parquet"]
+    with recording_proxy(int(s3["AWS_ENDPOINT_URL"].rpartition(":")[2])) as (port, sent):
+        process = project.spawn("predict", *arguments, AWS_ENDPOINT_URL=f"http://{HOST}:{port}")
+        errors = process.communicate()[1]
+    assert process.returncode == 0, errors
+    assert (b"PUT /predictions/all.parquet" in sent, b"x-amz-copy-source" in sent.lower()) == (True, False)
+    assert len(pq.read_table("predictions/all.parquet", filesystem=bucket)) == 50

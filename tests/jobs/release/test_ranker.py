@@ -91,6 +91,13 @@ def test_predictions_have_a_row_for_each_impression_in_the_range_with_its_column
     assert list(predictions(served, "--from", day(99))) == ["user", *found]
 
 
+def test_shards_of_predictions_together_are_the_whole(served):
+    whole = predictions(served, "--from", day(8))
+    shards = [predictions(served, "--from", day(8), "--shard", f"{index}/3") for index in range(3)]
+    assert all(0 < len(shard) < len(whole) for shard in shards)
+    pd.testing.assert_frame_equal(pd.concat(shards, ignore_index=True), whole, atol=0.002)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -61,6 +61,18 @@ def test_partly_encoded_version_is_never_served(project):
     assert 0 < report["encoded"] < report["written"] == 20
 
 
+def test_version_whose_publishing_is_left_to_shards_goes_live_only_after_them(project):
+    project.log("1.csv", crowd(20))
+    project.load()
+    live, new = project.serve(), project.serve("--beside", "--no-publish")
+    project.run("publish", "--model", new, "--shard", "0/2")
+    assert "does not hold all of" in project.fail("promote", new, "--force", "--no-publish")
+    assert project.store.live_version() == live
+    project.run("publish", "--model", new, "--shard", "1/2")
+    assert project.run("promote", new, "--force", "--no-publish")["written"] == 0
+    assert {found.model_version for found in project.vectors([f"puid:u{n}" for n in range(20)]).values()} == {new}
+
+
 @contextlib.contextmanager
 def room_for(project, vectors, version):
     """Redis's use moves a little with its clients' buffers, so leave a margin of some hundred vectors."""

@@ -1,0 +1,1 @@
+"""The warehouse's contents as plain Parquet, for notebooks and training sets."""
