@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := dags featurestore jobs model
 
-.PHONY: bench bench-gpu demo install lint system test test-faults test-oldest up
+.PHONY: bench bench-gpu demo install lint soak system test test-faults test-oldest up
 
 demo: install system
 	$(BIN)/longhist demo .demo
@@ -16,6 +16,10 @@ test: install system
 # Kills, outages, clusters and S3. Tests whose server is missing say so, and are skipped.
 test-faults: install system .tools build/oldest-airflow
 	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m slow
+
+# Clicks, refreshes, upkeep, erasures, rollouts and kills at once. test-faults runs it for three minutes.
+soak: install system
+	LONGHIST_SOAK_MINUTES=30 $(BIN)/pytest -s tests/jobs/test_soak.py
 
 # The quick tests, on the lowest version of each library that pyproject.toml allows. test-faults does so for Airflow.
 test-oldest: system build/oldest

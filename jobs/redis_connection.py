@@ -44,9 +44,12 @@ def announce(writer: StoreWriter, warehouse: Warehouse) -> Rollout:
 
 
 def safe_now(config: Config, warehouse: Warehouse) -> datetime:
-    """The earlier of our clock and Redis's, by which the writer checks the lag. In an outage, ours."""
+    """The earlier of our clock and Redis's, by which the writer checks the lag. In an outage, ours.
+
+    Every refresh starts here, so one that `publish` would refuse ends before it encodes anyone.
+    """
     try:
-        with connect_unchecked(config, warehouse, patient=False) as writer:
+        with connect(config, warehouse, patient=False) as writer:
             return min(writer.now(), datetime.now(UTC))
     except RedisUnavailableError:
         return datetime.now(UTC)

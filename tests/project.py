@@ -8,6 +8,7 @@ import sys
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
+import pyarrow.parquet as pq
 import redis
 from click.testing import CliRunner
 
@@ -128,6 +129,16 @@ class Project:
 
     def items(self, user):
         return [row.get("item_id") for row in self.timelines().get(user, [])]
+
+    def files_holding(self, *texts):
+        """The files of the warehouse that hold any of them, compressed or not, and in a table or not."""
+
+        def content(file):
+            rows = pq.read_table(file, partitioning=None).to_pylist() if file.suffix == ".parquet" else []
+            return file.read_bytes() + repr(rows).encode()
+
+        files = {file: content(file) for file in (self.folder / "warehouse").rglob("*") if file.is_file()}
+        return [file for file, held in files.items() if any(text.encode() in held for text in texts)]
 
     def vectors(self, users, version=None):
         return dict(zip(users, self.store.get_many(list(users), model_version=version), strict=True))

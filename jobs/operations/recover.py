@@ -34,10 +34,10 @@ def recover(config: Config, warehouse: Warehouse, device: str | None = None) -> 
             writer.origin.advance(Origin(location_of(warehouse), dict.fromkeys(behind, RECOVERING)))
             restored = _restore_erasures(writer, warehouse)
             warehouse.purges.reset()  # upkeep has not seen the restored erasures, however old they are
-            _encode_erased_users(config, warehouse, device)
             writer.delete_all()
             writer.origin.clear()
         rollout = announce(writer, warehouse)
+    _encode_erased_users(config, warehouse, device)
     published = publish(config, warehouse) if rollout.served else PublishReport(0, 0, 0)
     return RecoverReport(**asdict(published), erasures_restored=restored, rebuilt=bool(behind), live=rollout.live)
 
@@ -57,6 +57,6 @@ def _restore_erasures(writer: StoreWriter, warehouse: Warehouse) -> int:
 
 
 def _encode_erased_users(config: Config, warehouse: Warehouse, device: str | None) -> None:
-    """An erasure hides only vectors from before it. A refresh since the restore may have made later ones."""
+    """An erasure hides only vectors from before it. A refresh that could not reach Redis may have made later ones."""
     if len(ranges := warehouse.erasures.load().ranges) and warehouse.rollout.state().served:
         encode(config, warehouse, start_run(config, warehouse, full=True), ranges, device=device)

@@ -1,18 +1,9 @@
 from datetime import UTC, datetime, timedelta
 
-import pyarrow.parquet as pq
 import pytest
 from project import Project, crowd, day, event
 
 SECRET = "wK7-secret"
-
-
-def files_holding(project, text):
-    def content(file):
-        return repr(pq.read_table(file, partitioning=None).to_pylist()).encode() if file.suffix == ".parquet" else b""
-
-    files = (file for file in (project.folder / "warehouse").rglob("*") if file.is_file())
-    return [file for file in files if text.encode() in file.read_bytes() + content(file)]
 
 
 def test_forgotten_user_is_hidden_at_once_and_upkeep_removes_the_bytes(project):
@@ -29,7 +20,7 @@ def test_forgotten_user_is_hidden_at_once_and_upkeep_removes_the_bytes(project):
     project.load()
     assert project.run("encode", "--full")["encoded"] == 2  # a run under way: its vectors wait for `publish`
     others = {user: events for user, events in project.timelines().items() if SECRET not in user}
-    assert files_holding(project, SECRET)
+    assert project.files_holding(SECRET)
 
     requests = project.folder / "requests.txt"
     requests.write_text(f"\ufeffpuid:{SECRET}\r\n\r\nuniq:unknown\r\n")
@@ -55,7 +46,7 @@ def test_forgotten_user_is_hidden_at_once_and_upkeep_removes_the_bytes(project):
     assert is_gone()
 
     project.run("upkeep")
-    assert files_holding(project, SECRET) == []
+    assert project.files_holding(SECRET) == []
     assert is_gone()
     assert project.run("publish")["written"] == 40
 
@@ -110,8 +101,8 @@ def test_status_is_red_while_an_erasure_is_past_its_day_and_its_bytes_are_on_dis
     for _ in range(2):  # the first upkeep only takes the files out of the tables
         assert "rows of 1 users are on disk over 14 days" in project.fail("status")
         project.run("upkeep")
-        assert files_holding(project, SECRET)
+        assert project.files_holding(SECRET)
     project.configure(more='[storage]\nvacuum_after = "0s"')
     project.run("upkeep")
-    assert files_holding(project, SECRET) == []
+    assert project.files_holding(SECRET) == []
     project.run("status")

@@ -9,6 +9,7 @@ from project import Project, crowd, day, event
 from redis_servers import Server
 
 from longhist.featurestore import StoreWriter, VersionUnavailableError
+from longhist.jobs.local.servers import free_port
 
 
 @pytest.fixture(scope="module")
@@ -85,8 +86,11 @@ def test_user_forgotten_after_the_backup_stays_forgotten(served, monkeypatch):
     restore = back_up(project)
     project.run("forget", "puid:u1", "puid:seen-later")
     restore()
-    # With no lag, this encodes the forgotten user at a cutoff that is later than their tombstone.
     assert "erasures" in project.fail("refresh", "--full")
+    assert project.warehouse.vectors.staged() == []
+    # With no lag, this encodes the forgotten user at a cutoff that is later than their tombstone.
+    Project(project.folder, f"redis://127.0.0.1:{free_port()}").run("encode", "--full")
+    project.configure()
     assert project.store.get("puid:u1") is None
     # Once the table has as many commits as before, only their content tells the two histories apart.
     assert "`longhist recover`" in project.fail("forget", "puid:u2")
@@ -100,6 +104,7 @@ def test_user_forgotten_after_the_backup_stays_forgotten(served, monkeypatch):
         project.fail("recover")
     assert_refused(project, "erasures")
     project.run("recover")
+    assert project.run("inspect", "puid:u1")["vectors"][0]["warehouse"]["vector"] is None
 
     project.log("2.csv", [event("seen-later", 1), event("new", 1)])
     project.run("refresh", "--full")
