@@ -21,14 +21,15 @@ import torch
 from pyarrow import parquet
 
 from longhist.model.inference.encoding import BatchEncoder
-from longhist.model.inputs.history import EVENT_SCHEMA, NEVER, Timelines
+from longhist.model.inputs.history import EVENT_SCHEMA, Timelines
 from longhist.model.manifest import SIZES, Manifest
 from longhist.model.network import Model
 from longhist.model.training.backbone import Backbone
 from longhist.model.training.batches import batches
-from longhist.model.training.loop import Stepper
+from longhist.model.training.loop import ALL_TIME
 from longhist.model.training.pretraining import Pretraining
 from longhist.model.training.recipe import Recipe
+from longhist.model.training.stepper import Stepper
 
 MANIFEST = Manifest(
     surfaces={"feed": "ads", "query": "organic"}, target_surface="feed", lag=timedelta(2), size=SIZES["paper"]
@@ -94,7 +95,7 @@ def training(histories: Timelines, device: torch.device) -> tuple[float, str]:
     warm_up = histories if device.type == "cuda" else histories_of([64], rng)
     for corpus in (warm_up, histories):
         start = time.perf_counter()
-        for batch in batches(lambda _, corpus=corpus: [corpus], MANIFEST, NEVER, recipe.batch_tokens, rng):
+        for batch in batches(lambda _, corpus=corpus: [corpus], MANIFEST, ALL_TIME, recipe.batch_tokens, rng):
             stepper.step(batch, recipe.learning_rate, rng)
     return time.perf_counter() - start, str(stepper.dtype).removeprefix("torch.")
 

@@ -2,13 +2,17 @@
 
 import json
 import secrets
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, Literal, Self
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
+MAX_VECTOR_WIDTH = 1024
+TOTALS = 8
+"""The numbers that a vector's counters take beside their slots."""
+SLOTS_PER_SET = 8
 
 Architecture = Literal["split", "ceiling", "runtime_only", "no_aware"]
 Precision = Literal["int8", "fp8", "bf16", "fp32"]
@@ -20,35 +24,72 @@ class ModelError(ValueError):
 
 @dataclass(frozen=True, kw_only=True)
 class Size:
-    """The defaults are the paper's Table 1."""
+    """The defaults are the paper's Table 1, and then where this model departs from it."""
 
     input_width: int = 64
     width: int = 1024
     heads: int = 16
     offline_layers: int = 10
     runtime_layers: int = 5
-    runtime_alibi: bool = False
-    """Narrow models get it: with no positions, they learn poorly which clicks are the latest."""
     tower_width: int = 128
     max_tokens: int = 8192
     id_rows: int = 2**19
     feature_rows: int = 2**17
     word_rows: int = 2**18
 
+    state_width: int = 128
+    """The channels of an encoder's last state that are in its output."""
+    interests: int = 3
+    factors: int = 32
+    counter_slots: int = 664
+    shortcuts: bool = True
+    """The action scales the banner, each tower has a linear path, and a gate lets the cached vector in slowly."""
+    runtime_alibi: bool = False
+    """Narrow models get it: with no positions, they learn poorly which clicks are the latest."""
+
+    @property
+    def output_width(self) -> int:
+        """Of an encoder."""
+        return self.state_width + self.interests * self.input_width
+
+    @property
+    def vector_width(self) -> int:
+        return self.output_width + self.factors + (self.counter_slots and TOTALS + self.counter_slots)
+
+    def as_published(self) -> Self:
+        return replace(
+            self, state_width=self.width, interests=0, factors=0, counter_slots=0, shortcuts=False, runtime_alibi=False
+        )
+
 
 SIZES = {
     "paper": Size(),
+    "medium": Size(
+        width=256,
+        heads=4,
+        offline_layers=6,
+        runtime_layers=3,
+        tower_width=64,
+        id_rows=2**18,
+        feature_rows=2**15,
+        word_rows=2**17,
+        state_width=64,
+        counter_slots=728,
+        runtime_alibi=True,
+    ),
     "small": Size(
         input_width=32,
         width=64,
         heads=2,
         offline_layers=3,
         runtime_layers=3,
-        runtime_alibi=True,
         tower_width=32,
         id_rows=2**15,
         feature_rows=2**12,
         word_rows=2**15,
+        state_width=32,
+        counter_slots=856,
+        runtime_alibi=True,
     ),
     "tiny": Size(
         input_width=16,
@@ -56,11 +97,14 @@ SIZES = {
         heads=2,
         offline_layers=2,
         runtime_layers=1,
-        runtime_alibi=True,
         tower_width=16,
         id_rows=2**13,
         feature_rows=2**10,
         word_rows=2**13,
+        state_width=16,
+        factors=8,
+        counter_slots=48,
+        runtime_alibi=True,
     ),
 }
 
@@ -83,6 +127,25 @@ class Variant:
         return self.architecture != "no_aware"
 
 
+@dataclass(frozen=True, kw_only=True)
+class Validation:
+    """How the epoch that was kept did on users whom training left out."""
+
+    loss: float
+    constant_loss: float
+    """Of giving every impression the same chance or, in retrieval, every item its popularity."""
+    epoch: int
+    epochs: int
+    impressions: int
+
+    def __str__(self) -> str:
+        saved = 1 - self.loss / self.constant_loss
+        return (
+            f"validation loss {self.loss:.4f} against a constant's {self.constant_loss:.4f} "
+            f"({abs(saved):.1%} {'better' if saved > 0 else 'worse'}), after epoch {self.epoch} of {self.epochs}"
+        )
+
+
 def _new_name() -> str:
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}"[:-3] + secrets.token_hex(2)
 
@@ -98,6 +161,10 @@ class Manifest:
     variant: Variant = Variant()
     text_width: int = 0
     """Length of the logs' own text embeddings, or 0 where they had none."""
+    predicts_clicks: bool = True
+    """False for a version that was trained by retrieval alone."""
+    continued_from: str | None = None
+    validation: Validation | None = None
     trained_from: datetime | None = None
     trained_until: datetime | None = None
     precisions: tuple[Precision, ...] = ("int8", "fp8", "bf16", "fp32")
@@ -106,6 +173,8 @@ class Manifest:
     """The recipe and what came of it, for people to read."""
     checksums: dict[str, int] = field(default_factory=dict)
     """CRC-32 of each weights file."""
+    format_version: int = FORMAT_VERSION
+    """Of the weights files that it lists."""
 
     @property
     def trained(self) -> bool:
@@ -113,7 +182,8 @@ class Manifest:
 
     @property
     def width(self) -> int:
-        return self.size.width
+        """The numbers in a cached vector."""
+        return self.size.vector_width
 
     @property
     def max_tokens(self) -> int:
@@ -136,7 +206,12 @@ class Manifest:
     def from_json(cls, text: str | bytes, source: str = MANIFEST_FILE) -> Self:
         try:
             fields = json.loads(text)
-            if (found := fields.pop("format_version")) <= FORMAT_VERSION:
+            if (found := fields["format_version"]) <= FORMAT_VERSION:
+                if found == 1:  # its outputs were as wide as the model, and ended in one interest
+                    state_width = fields["size"]["width"] - fields["size"]["input_width"]
+                    fields["size"] |= {"state_width": state_width, "interests": 1, "factors": 0, "counter_slots": 0}
+                if fields.get("validation"):
+                    fields["validation"] = Validation(**fields["validation"])
                 times = {name: fields[name] for name in ("created_at", "trained_from", "trained_until")}
                 fields |= {name: datetime.fromisoformat(time) for name, time in times.items() if time}
                 fields["lag"] = timedelta(seconds=fields.pop("lag_seconds"))
@@ -151,7 +226,11 @@ class Manifest:
         )
 
     def to_json(self) -> str:
-        fields = {"format_version": FORMAT_VERSION, **asdict(self)}
+        fields = asdict(self)
+        if self.format_version == 1:  # an export of it stays what it was
+            for name in ("state_width", "interests", "factors", "counter_slots", "shortcuts"):
+                del fields["size"][name]
+            del fields["predicts_clicks"], fields["continued_from"], fields["validation"]
         fields["lag_seconds"] = fields.pop("lag").total_seconds()
         return json.dumps(fields, indent=2, default=datetime.isoformat) + "\n"
 

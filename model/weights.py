@@ -10,27 +10,32 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from longhist.model.manifest import Manifest, ModelError
+from longhist.model import format_1
+from longhist.model.counters.population import Population
+from longhist.model.manifest import FORMAT_VERSION, Manifest, ModelError
 from longhist.model.network import Model
 
-FOR_ENCODING = ("embeddings", "offline")
-FOR_SCORING = ("embeddings", "runtime", "towers")
+POPULATION = "population"
+FOR_ENCODING = ("embeddings", POPULATION, "offline")
+FOR_SCORING = ("embeddings", POPULATION, "runtime", "towers", "head")
 
 
 def file_name(part: str) -> str:
     return f"{part}.safetensors"
 
 
-def save(model: nn.Module, manifest: Manifest, folder: Path) -> Manifest:
+def save(model: Model, manifest: Manifest, folder: Path, **more: nn.Module) -> Manifest:
     """Write a version's folder, the manifest last."""
     folder.mkdir(parents=True, exist_ok=True)
-    checksums = {}
-    for part, module in model.named_children():
-        file = folder / file_name(part)
-        save_file(module.state_dict(), file)
+    modules = dict(model.named_children()) | more
+    for part, module in modules.items():
+        save_file(module.state_dict(), folder / file_name(part))
+    model.population.write(folder / file_name(POPULATION))
+    files = [folder / file_name(part) for part in (*modules, POPULATION)]
+    for file in files:
         file.chmod(folder.stat().st_mode & 0o666)  # safetensors lets only the owner read it
-        checksums[file.name] = checksum(file)
-    manifest = replace(manifest, checksums=checksums)
+    checksums = {file.name: checksum(file) for file in files}
+    manifest = replace(manifest, checksums=checksums, format_version=FORMAT_VERSION)
     manifest.write(folder)
     return manifest
 
@@ -42,6 +47,9 @@ def load(folder: Path, device: torch.device, parts: Collection[str] = (*FOR_ENCO
     for part, module in model.named_children():
         if part in parts:
             load_part(module, part, folder, model.manifest, device)
+    if model.manifest.width > model.manifest.size.output_width:
+        verify(folder / file_name(POPULATION), model.manifest)
+        model.population = Population.read(folder / file_name(POPULATION))
     return model.requires_grad_(False).eval()
 
 
@@ -49,7 +57,10 @@ def load_part(module: nn.Module, part: str, folder: Path, manifest: Manifest, de
     file = folder / file_name(part)
     verify(file, manifest)
     try:
-        module.load_state_dict(load_file(file, str(device)), assign=True)
+        tensors = load_file(file, str(device))
+        if manifest.format_version == 1:
+            tensors = format_1.converted(tensors, module, device)
+        module.load_state_dict(tensors, assign=True)
     except (RuntimeError, SafetensorError) as error:
         raise ModelError(f"{file} does not fit the manifest beside it: {error}") from None
 

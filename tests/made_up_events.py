@@ -9,11 +9,15 @@ import torch
 from longhist.model.inputs.history import EVENT_SCHEMA, Timelines, from_micros
 from longhist.model.manifest import Manifest, Size, Variant
 from longhist.model.network import Model
+from longhist.model.training.census import count_population
+from longhist.model.training.checkpoint import Checkpoint
+from longhist.model.training.loop import Training
 
 SURFACES = {"feed": "ads", "shop": "ads", "query": "organic"}
 SECOND, HOUR, DAY = 10**6, 3600 * 10**6, 86_400 * 10**6
 START = 1_700_000_000 * SECOND
 TOY = {"input_width": 16, "width": 32, "heads": 2, "offline_layers": 2, "runtime_layers": 2, "tower_width": 8}
+READ_OUT = {"state_width": 8, "interests": 2, "factors": 4, "counter_slots": 16}
 TABLES = {"id_rows": 256, "feature_rows": 64, "word_rows": 256}
 
 
@@ -22,7 +26,7 @@ def manifest_of(variant=None, text_width=0, **size):
         surfaces=SURFACES,
         target_surface="feed",
         lag=timedelta(days=2),
-        size=Size(**TOY | TABLES | size),
+        size=Size(**TOY | READ_OUT | TABLES | size),
         variant=variant or Variant(),
         text_width=text_width,
     )
@@ -30,7 +34,25 @@ def manifest_of(variant=None, text_width=0, **size):
 
 def random_model(manifest, seed=0):
     torch.manual_seed(seed)
-    return Model(manifest).requires_grad_(False)
+    model = Model(manifest).requires_grad_(False)
+    model.population = count_population([made_up_timelines(99, [8] * 8)], manifest)
+    for encoder in filter(None, (model.offline, model.runtime)):
+        if encoder.interests:
+            encoder.interests.values.normal_(std=0.1)
+    return model
+
+
+def trained_on(timelines, manifest, recipe, folder, device="cpu", **more):
+    return Training(
+        manifest=manifest,
+        recipe=recipe,
+        corpus=lambda _: [timelines],
+        tokens=int(timelines.tokens(manifest.surfaces).sum()),
+        population=count_population([timelines], manifest),
+        device=torch.device(device),
+        checkpoint=Checkpoint(folder / "checkpoint", seconds_apart=3600),
+        **more,
+    ).run()
 
 
 def made_up_rows(seed, lengths):
@@ -69,3 +91,9 @@ def timelines_of(rows):
 
 def made_up_timelines(seed, lengths):
     return timelines_of(made_up_rows(seed, lengths))
+
+
+def outputs_of(runner, timelines, views):
+    """The encoder's output for each view that has tokens, in the order of the views."""
+    served, passes = zip(*runner.batches(timelines, views), strict=True)
+    return torch.cat([each.outputs_VO for each in passes])[np.argsort(np.concatenate(served))]

@@ -7,51 +7,55 @@ import logging
 import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from longhist.jobs.config import Config
-from longhist.jobs.errors import JobError, UsageError
-from longhist.jobs.training import corpus
-from longhist.jobs.training.settings import blueprint, chosen
-from longhist.jobs.training.workspace import Workspace
+from longhist.jobs.errors import UsageError
+from longhist.jobs.training import corpus, settings
+from longhist.jobs.training.checkpoints import CheckpointFolder
+from longhist.jobs.training.extent import Period, measure
+from longhist.jobs.training.origin import LIVE, PRETRAINED, Origin, live_version_like, trained_version
+from longhist.jobs.training.progress import Display
+from longhist.jobs.training.report import TrainReport, parameters, size_advice, summary
 from longhist.jobs.warehouse import Warehouse
 from longhist.model import weights
 from longhist.model.fast.fidelity import sound_precisions
 from longhist.model.fast.precision import find_device
+from longhist.model.inputs.history import to_micros
 from longhist.model.manifest import Architecture, Manifest
 from longhist.model.network import Model
-from longhist.model.training.backbone import Backbone
-from longhist.model.training.loop import Training
-from longhist.model.training.recipe import RECIPES, Recipe
+from longhist.model.training.loop import ALL_TIME, Training
+from longhist.model.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
-PRETRAINED = "pretrained"
-
 
 @dataclass(frozen=True)
-class TrainReport:
-    model_version: str
-    parameters: int  # outside the embedding tables
-    trained_until: datetime | None = None
-    impressions: int = 0
-    tokens: int = 0
-    losses: dict[str, float] = field(default_factory=dict)
-    tensorboard: str | None = None
+class TrainingSpec:
+    """All that decides what a training makes, apart from the data."""
+
+    manifest: Manifest
+    recipe: Recipe
+    period: Period
+    origin: Origin | None = None
+
+    def digest(self, processes: int) -> str:
+        fields = asdict(self)
+        fields["manifest"] |= {"model_version": None, "created_at": None}
+        return hashlib.sha256(json.dumps([fields, processes], default=str).encode()).hexdigest()[:16]
 
 
 def make_untrained(config: Config, warehouse: Warehouse) -> TrainReport:
     torch.manual_seed(config.model.seed + len(warehouse.models.versions()))
-    model = Model(blueprint(config))
+    model = Model(settings.blueprint(config))
     with tempfile.TemporaryDirectory() as folder:
         weights.save(model, model.manifest, Path(folder))
-        return TrainReport(warehouse.models.add(Path(folder)).model_version, _parameters(model))
+        return TrainReport(warehouse.models.add(Path(folder)).model_version, parameters(model))
 
 
 def train(
@@ -59,20 +63,32 @@ def train(
     warehouse: Warehouse,
     *,
     until: datetime | None = None,
+    all_days: bool = False,
     pretrained_by: str | None = None,
+    continue_from: str | None = None,
     device: str | None = None,
 ) -> TrainReport | None:
     """Under torchrun, only the first process has a report."""
-    manifest = blueprint(config)
-    if manifest.target_surface is None:
-        raise JobError('No surface under [surfaces] is "ads", so there are no clicks to learn from.')
-    if pretrained_by:
-        source = _pretraining_source(warehouse, pretrained_by, manifest.target_surface, until)
-        manifest, until = replace(manifest, surfaces=source.surfaces, size=source.size), until or source.trained_until
-    recipe = replace(RECIPES[config.model.size], **chosen(config, Recipe))
+    if pretrained_by and continue_from:
+        raise UsageError("Give --pretrained-by or --continue-from, not both.")
+    if until and all_days:
+        raise UsageError("Give --until or --all-days, not both.")
+    spec = TrainingSpec(settings.blueprint(config), settings.recipe(config), Period(until=until, all_days=all_days))
+    if continue_from == LIVE:
+        continue_from = live_version_like(warehouse, spec.manifest)
+    if version := pretrained_by or continue_from:
+        origin = Origin(trained_version(warehouse, version, until), is_continued=not pretrained_by)
+        spec, seen_until = (
+            replace(spec, manifest=origin.adopted(spec.manifest), origin=origin),
+            origin.source.trained_until,
+        )
+        if origin.is_continued:
+            recipe = replace(spec.recipe, finetune_epochs=config.model.finetune_epochs or 1)
+            spec = replace(spec, recipe=recipe, period=replace(spec.period, since=seen_until))
+        elif not all_days and spec.manifest.target_surface in origin.source.surfaces:
+            spec = replace(spec, period=Period(until=until or seen_until))
     with tempfile.TemporaryDirectory() as folder, _processes(device or config.encode.device) as where:
-        report = _train(config, warehouse, manifest, recipe, until, pretrained_by, where, Path(folder))
-        if report:
+        if report := _train(config, warehouse, spec, where, Path(folder)):
             warehouse.models.add(Path(folder))
     return report
 
@@ -88,91 +104,74 @@ def train_ablation(
     """Fine-tune another architecture from a version's pre-training, on its data and by its recipe, into `folder`."""
     source = warehouse.models.manifest(version)
     manifest = replace(source, variant=replace(source.variant, architecture=architecture))
-    where = find_device(device or config.encode.device)
-    _train(
-        config, warehouse, manifest, Recipe(**source.training["recipe"]), source.trained_until, version, where, folder
-    )
+    recipe = settings.recipe(config) if source.continued_from else settings.recorded_recipe(source)
+    spec = TrainingSpec(manifest, recipe, Period(until=source.trained_until), Origin(source, is_continued=False))
+    _train(config, warehouse, spec, find_device(device or config.encode.device), folder)
 
 
 def _train(
-    config: Config,
-    warehouse: Warehouse,
-    manifest: Manifest,
-    recipe: Recipe,
-    until: datetime | None,
-    pretrained_by: str | None,
-    device: torch.device,
-    folder: Path,
+    config: Config, warehouse: Warehouse, spec: TrainingSpec, device: torch.device, folder: Path
 ) -> TrainReport | None:
     rank, processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    asked = [
-        asdict(manifest) | {"model_version": None, "created_at": None},
-        asdict(recipe),
-        until,
-        pretrained_by,
-        processes,
-    ]
-    workspace = Workspace(warehouse, hashlib.sha256(json.dumps(asked, default=str).encode()).hexdigest()[:16])
-    if rank == 0 and not workspace.can_resume():
+    checkpoints, origin, since = CheckpointFolder(warehouse, spec.digest(processes)), spec.origin, spec.period.since
+    if rank == 0 and not checkpoints.can_resume():
         pinned = warehouse.timelines.pin()
-        workspace.pin(pinned.version, corpus.survey(pinned, manifest, until))
+        checkpoints.start(pinned.version, measure(pinned, spec.manifest, spec.period, config.model.max_training_tokens))
     if processes > 1:
         dist.barrier()
-    timelines_version, extent = workspace.pinned()
+    timelines_version, extent = checkpoints.data()
     pinned = warehouse.timelines.pin(timelines_version)
 
-    backbone = _load_backbone(warehouse, pretrained_by, device) if pretrained_by else None
-    text_width = len(backbone.embeddings.text) if backbone else extent.text_width
-    manifest = replace(manifest, trained_from=extent.first, trained_until=extent.until, text_width=text_width)
-    recipe = recipe.fitted_to(extent.tokens // processes) if config.model.batch_tokens is None else recipe
-    with workspace.training(manifest, recipe, extent, is_first=rank == 0) as (checkpoint, on_step):
+    # Pre-training's labels count as seen too, so that no evaluation is run on them.
+    seen_until = max(extent.until, (origin and origin.source.trained_until) or extent.until)
+    manifest = replace(spec.manifest, trained_from=extent.first, trained_until=seen_until)
+    manifest = manifest if origin else replace(manifest, text_width=extent.text_width)
+    manifest = manifest if extent.predicts_clicks else settings.for_retrieval(manifest)
+    recipe = spec.recipe.fitted_to(extent.tokens // processes) if config.model.batch_tokens is None else spec.recipe
+    if rank == 0 and not origin and (advice := size_advice(manifest, extent.tokens)):
+        log.warning("%s", advice)
+
+    with checkpoints.open(is_first=rank == 0) as checkpoint, contextlib.ExitStack() as shown:
+        curves = checkpoint.file.with_name("tensorboard") / manifest.model_version
         training = Training(
-            manifest, recipe, corpus.share_of(pinned, rank, processes), extent.tokens, device, checkpoint, on_step
+            manifest=manifest,
+            recipe=recipe,
+            corpus=corpus.users_in(pinned, extent.first_slot, extent.end_slot, rank, processes),
+            validation_corpus=corpus.users_in(pinned, 0, extent.first_slot),
+            tokens=extent.tokens,
+            since=to_micros(since) if since else ALL_TIME,
+            population=corpus.population_of(pinned, manifest),
+            device=device,
+            checkpoint=checkpoint,
         )
-        model, backbone, losses = training.run(backbone)
-    if rank:
-        return None
+        if rank == 0:
+            training = replace(training, on_step=shown.enter_context(Display(curves, recipe, extent.tokens)).show)
+        trained = training.run(*(origin.load(warehouse, manifest, device) if origin else ()))
+        if rank:
+            return None
+        precisions = sound_precisions(trained.model, *corpus.sample_for_checks(pinned, manifest))
 
     notes = {
         "recipe": asdict(recipe),
-        "losses": losses,
+        "losses": trained.losses,
         "timelines_version": pinned.version,
-        "pretrained_by": pretrained_by,
+        "pretrained_by": origin.source.model_version if origin and not origin.is_continued else None,
+        "all_days": spec.period.all_days,
     }
-    precisions = sound_precisions(model, *corpus.sample_for_checks(pinned, manifest))
-    parts = nn.ModuleDict(dict(model.named_children()) | {PRETRAINED: backbone})
-    weights.save(parts, replace(manifest, precisions=precisions, training=notes), folder)
-    workspace.finish()
+    manifest = replace(manifest, precisions=precisions, training=notes, validation=trained.validation)
+    weights.save(trained.model, manifest, folder, **{PRETRAINED: trained.backbone})
+    checkpoints.finish()
     return TrainReport(
-        manifest.model_version,
-        _parameters(model),
-        extent.until,
-        extent.impressions,
-        extent.tokens,
-        losses,
-        workspace.logs,
+        model_version=manifest.model_version,
+        parameters=parameters(trained.model),
+        trained_until=seen_until,
+        impressions=extent.impressions,
+        tokens=extent.tokens,
+        losses=trained.losses,
+        validation=trained.validation,
+        tensorboard=checkpoints.curves,
+        summary=summary(manifest),
     )
-
-
-def _pretraining_source(warehouse: Warehouse, version: str, target: str, until: datetime | None) -> Manifest:
-    source = warehouse.models.manifest(version)
-    if source.trained_until is None:
-        raise UsageError(f"{version} is untrained, so it has no pre-training to start from.")
-    if source.surfaces.get(target) != "ads":
-        raise UsageError(f"{version} was not pre-trained with {target} as an ads surface.")
-    if until and until < source.trained_until:
-        raise UsageError(
-            f"{version} has seen labels up to {source.trained_until:%FT%TZ}, so --until cannot be earlier."
-        )
-    return source
-
-
-def _load_backbone(warehouse: Warehouse, version: str, device: torch.device) -> Backbone:
-    manifest = warehouse.models.manifest(version)
-    with torch.device("meta"):
-        backbone = Backbone(manifest)
-    weights.load_part(backbone, PRETRAINED, warehouse.models.folder(version), manifest, device)
-    return backbone
 
 
 @contextlib.contextmanager
@@ -188,7 +187,3 @@ def _processes(device_name: str) -> Iterator[torch.device]:
         yield device
     finally:
         dist.destroy_process_group()
-
-
-def _parameters(model: Model) -> int:
-    return sum(weight.numel() for name, weight in model.named_parameters() if not name.startswith("embeddings."))

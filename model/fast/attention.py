@@ -13,7 +13,7 @@ from torch import Tensor
 
 from longhist.model.inputs.history import Ints
 from longhist.model.inputs.views import Tokens
-from longhist.model.network import Attend, Encoder, Plan
+from longhist.model.network.encoder import Attend, AttentionPlan, Encoder
 
 QUERIES_PER_TILE = 128
 KEY_STEP = 64
@@ -35,7 +35,7 @@ def earliest_seen(encoder: Encoder, tokens: Tokens) -> Ints:
     return np.maximum(tokens.segment_start, tokens.position - encoder.window)
 
 
-def tuned_plan(kernel: Kernel, encoder: Encoder, tokens: Tokens) -> Plan:
+def tuned_plan(kernel: Kernel, encoder: Encoder, tokens: Tokens) -> AttentionPlan:
     """Work back from the outputs: a layer's queries are the keys that the layer above needs."""
     count, tensor = len(tokens.position), partial(torch.as_tensor, device=encoder.device)
     first_key = np.searchsorted(tokens.position, earliest_seen(encoder, tokens))
@@ -43,7 +43,7 @@ def tuned_plan(kernel: Kernel, encoder: Encoder, tokens: Tokens) -> Plan:
     layers: list[tuple[Tensor | slice, Attend]] = []
     for depth in reversed(range(len(encoder.blocks))):
         edges = np.bincount(first_key[queries], minlength=count + 1) - np.bincount(queries + 1, minlength=count + 1)
-        keys = np.flatnonzero(np.cumsum(edges)) if depth else np.arange(count)
+        keys = np.flatnonzero(np.cumsum(edges)) if depth > encoder.pooled_depth else np.arange(count)
         if len(keys) > len(queries):
             layers.append((tensor(np.searchsorted(keys, queries)), kernel(encoder, tokens, queries, keys)))
         elif layers and isinstance(layers[-1][0], slice):
@@ -51,7 +51,7 @@ def tuned_plan(kernel: Kernel, encoder: Encoder, tokens: Tokens) -> Plan:
         else:
             layers.append((slice(None), kernel(encoder, tokens, queries, keys)))
         queries = keys
-    return Plan(layers[::-1], tensor(outputs))
+    return AttentionPlan(layers[::-1], tensor(outputs if layers else tokens.outputs))
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from longhist.model.fast.attention import bands, earliest_seen
 from longhist.model.inputs.history import Ints
 from longhist.model.inputs.views import Tokens
-from longhist.model.network import Attend, Encoder
+from longhist.model.network.encoder import Attend, Encoder
 
 BLOCK = 128
 
@@ -53,13 +53,6 @@ def flex(encoder: Encoder, tokens: Tokens, queries: Ints, keys: Ints, dtype: tor
         return _compiled()(q, k, v, alibi, mask, scale=1.0)[0, :, :real_queries].transpose(0, 1)
 
     return attend
-
-
-def fuse(encoder: Encoder) -> None:
-    """Compile what lies on either side of attention, which fuses norms, GELU and quantising with their neighbours."""
-    for block in encoder.blocks:
-        for name in ("project", "mix"):
-            setattr(block, name, torch.compile(getattr(block, name), dynamic=True))
 
 
 @cache

@@ -7,7 +7,9 @@ import numpy as np
 import torch
 
 from longhist.model.fast.agreement import agrees
-from longhist.model.fast.precision import MIN_WIDTH, tune
+from longhist.model.fast.apply import tune
+from longhist.model.fast.precision import MIN_WIDTH
+from longhist.model.inference.encoding import Runner
 from longhist.model.inference.prediction import Predictor
 from longhist.model.inputs.history import NEVER, Ints, Timelines
 from longhist.model.inputs.tokenizer import Floats
@@ -25,15 +27,16 @@ def sound_precisions(model: Model, timelines: Timelines, rows: Ints) -> tuple[Pr
 
     Rounding is emulated, so the answer holds for hardware that this machine lacks.
     """
-    if model.manifest.width < MIN_WIDTH:
+    if model.manifest.size.width < MIN_WIDTH:
         return ("fp32",)
     with torch.device("meta"):
         plain = Model(model.manifest)  # without the kernels that training swapped in
     plain.load_state_dict(model.state_dict(), assign=True)
+    plain.population = model.population
     plain_vectors, plain_loss = _results(plain, timelines, rows)
     sound: list[Precision] = []
     for precision in ("int8", "fp8", "bf16"):
-        rounded = copy.deepcopy(plain)
+        rounded = copy.deepcopy(plain, {id(plain.population): plain.population})
         for encoder in filter(None, (rounded.offline, rounded.runtime)):
             tune(encoder, precision, emulate=True)
         vectors, loss = _results(rounded, timelines, rows)
@@ -49,11 +52,14 @@ def sound_precisions(model: Model, timelines: Timelines, rows: Ints) -> tuple[Pr
 
 
 def _results(model: Model, timelines: Timelines, rows: Ints) -> tuple[Floats, float]:
-    """The users' vectors, and the log loss in points of lift: as a percentage of the clicks."""
-    clicked = timelines.click_times[rows] != NEVER
-    predictor = Predictor(model, precisions=())  # as it is: any rounding has been applied
-    chance = predictor.predict(timelines, rows).astype(np.float64).clip(1e-7, 1 - 1e-7)
-    loss = float(100 * -np.log(np.where(clicked, chance, 1 - chance)).sum() / max(clicked.sum(), 1))
-    encoder = predictor.offline or predictor.runtime
+    """The encoder's outputs for the users, and the log loss in points of lift: as a percentage of the clicks."""
+    encoder, loss = model.offline or model.runtime, 0.0
     assert encoder is not None
-    return encoder(timelines, Views.of_all(timelines, model.manifest)).cpu().numpy(), loss
+    # With no precisions it runs as it is: any rounding has been applied.
+    passes = Runner(model, encoder, ()).batches(timelines, Views.of_all(timelines, model.manifest))
+    outputs = torch.cat([history.outputs_VO for _, history in passes]).cpu().numpy()
+    if model.manifest.predicts_clicks:
+        clicked = timelines.click_times[rows] != NEVER
+        chance = Predictor(model, ()).predict(timelines, rows).astype(np.float64).clip(1e-7, 1 - 1e-7)
+        loss = float(100 * -np.log(np.where(clicked, chance, 1 - chance)).sum() / max(clicked.sum(), 1))
+    return outputs, loss

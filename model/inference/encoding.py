@@ -3,7 +3,7 @@
 import copy
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -15,12 +15,14 @@ from torch import Tensor
 
 from longhist.model import weights
 from longhist.model.fast.agreement import agrees
-from longhist.model.fast.precision import find_device, precisions_for, tune
+from longhist.model.fast.apply import tune
+from longhist.model.fast.precision import find_device, precisions_for
 from longhist.model.inputs.history import Ints, Timelines
-from longhist.model.inputs.tokenizer import Floats, tokenize
+from longhist.model.inputs.tokenizer import Floats
 from longhist.model.inputs.views import Views, pack
 from longhist.model.manifest import ModelError, Precision
-from longhist.model.network import Encoder, Model
+from longhist.model.network.encoder import Encoder
+from longhist.model.network.model import Encoded, Model
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ class Runner:
         on_gpu = encoder.device.type == "cuda"
         precisions = precisions_for(model.manifest, encoder.device) if precisions is None else precisions
         self.precision: Precision = precisions[0] if precisions else "fp32"
-        self.batch_tokens = GPU_BATCH_TOKENS if on_gpu else CPU_BATCH_VALUES // max(model.manifest.width, 256)
+        self.batch_tokens = GPU_BATCH_TOKENS if on_gpu else CPU_BATCH_VALUES // max(model.manifest.size.width, 256)
         self.unchecked = precisions if on_gpu else ()
         if not precisions:
             self.batch_tokens = 256
@@ -52,9 +54,16 @@ class Runner:
             tune(encoder, self.precision)
 
     @torch.inference_mode()
-    def __call__(self, timelines: Timelines, views: Views, on_tokens: OnTokens = None) -> Tensor:
-        """Each view's output, or zeros if it has no tokens. Nothing here waits for a GPU, so it works meanwhile."""
-        outputs_VD = torch.zeros(len(views.empty), self._model.manifest.width, device=self._encoder.device)
+    def vectors(self, timelines: Timelines, views: Views, on_tokens: OnTokens = None) -> Tensor:
+        """Each view's vector, or zeros if it has no tokens."""
+        vectors_VX = torch.zeros(len(views.empty), self._model.manifest.width, device=self._encoder.device)
+        for served, history in self.batches(timelines, views, on_tokens):
+            vectors_VX[torch.as_tensor(served).to(vectors_VX.device, non_blocking=True)] = self._model.vectors(history)
+        return vectors_VX
+
+    @torch.inference_mode()
+    def batches(self, timelines: Timelines, views: Views, on_tokens: OnTokens = None) -> Iterator[tuple[Ints, Encoded]]:
+        """Each pass of the encoder, with the views that it serves."""
         with self._lock:
             if self.unchecked and len(views.sizes):
                 self._settle(timelines, views)
@@ -62,7 +71,7 @@ class Runner:
         while waiting:
             begin, end = waiting.pop()
             try:
-                served, batch_VD = self._run(self._encoder, timelines, views, begin, end)
+                batch = self._run(self._encoder, timelines, views, begin, end)
             except torch.OutOfMemoryError:
                 if end - begin == 1:
                     raise ModelError("The GPU has too little free memory for a single history.") from None
@@ -70,27 +79,29 @@ class Runner:
                 log.warning("Out of GPU memory. Batches now have %d tokens.", self.batch_tokens)
                 waiting = list(pairwise(begin + cut for cut in pack(views.sizes[begin:], self.batch_tokens)))[::-1]
                 continue
-            outputs_VD[torch.as_tensor(served).to(outputs_VD.device, non_blocking=True)] = batch_VD
+            yield batch
             if on_tokens:
                 on_tokens(int(views.sizes[begin:end].sum()))
-        return outputs_VD
 
-    def _run(self, encoder: Encoder, timelines: Timelines, views: Views, begin: int, end: int) -> tuple[Ints, Tensor]:
+    def _run(self, encoder: Encoder, timelines: Timelines, views: Views, begin: int, end: int) -> tuple[Ints, Encoded]:
         served, tokens = views.tokens(begin, end)
         rows, event = np.unique(tokens.event, return_inverse=True)
-        tokens, embeddings = replace(tokens, event=event), self._model.embeddings
-        events = embeddings(tokenize(timelines.events.take(rows), self._model.manifest))
-        return served, encoder(embeddings.of_tokens(events, tokens), tokens)
+        events = self._model.events(timelines.events.take(rows))
+        return served, self._model.encode(encoder, events, replace(tokens, event=event))
 
     def _settle(self, timelines: Timelines, views: Views) -> None:
         sample = min(CHECKED_SEGMENTS, len(views.sizes))
-        plain_VD = torch.cat([self._run(self._encoder, timelines, views, i, i + 1)[1] for i in range(sample)])
+
+        def outputs(encoder: Encoder, begin: int, end: int) -> Floats:
+            return self._run(encoder, timelines, views, begin, end)[1].outputs_VO.cpu().numpy()
+
+        plain = np.concatenate([outputs(self._encoder, segment, segment + 1) for segment in range(sample)])
         paths: list[tuple[Precision, bool]] = [*((precision, True) for precision in self.unchecked), ("fp32", False)]
         for precision, compiled in paths:
             tuned = copy.deepcopy(self._encoder)
             tune(tuned, precision, compiled=compiled)
             try:
-                if agrees(self._run(tuned, timelines, views, 0, sample)[1].cpu().numpy(), plain_VD.cpu().numpy()):
+                if agrees(outputs(tuned, 0, sample), plain):
                     self._encoder, self.precision, self.unchecked = tuned, precision, ()
                     return
                 log.warning("In %s, this device does not give the plain model's vectors.", precision)
@@ -117,4 +128,4 @@ class BatchEncoder:
         histories = histories.newest(self.manifest.surfaces, self.manifest.max_tokens)
         if not histories.lengths.all():
             raise ValueError("An empty history has no vector.")
-        return self.runner(histories, Views.of_all(histories, self.manifest), on_tokens).cpu().numpy()
+        return self.runner.vectors(histories, Views.of_all(histories, self.manifest), on_tokens).cpu().numpy()

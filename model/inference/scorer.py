@@ -13,13 +13,14 @@ from longhist.model import weights
 from longhist.model.fast.precision import find_device
 from longhist.model.inference.catalog import CATALOG_COLUMNS, Catalog
 from longhist.model.inference.encoding import Runner
+from longhist.model.inference.prediction import require_click_model
 from longhist.model.inputs.history import Timelines
 from longhist.model.inputs.recent import request_timelines
 from longhist.model.inputs.requests import Event, event_table
-from longhist.model.inputs.tokenizer import Floats, tokenize
+from longhist.model.inputs.tokenizer import Floats
 from longhist.model.inputs.views import Views
 from longhist.model.manifest import Precision
-from longhist.model.network import Model
+from longhist.model.network.model import Banners, Model
 
 ITEM_COLUMNS = {"item_id", "surface", *CATALOG_COLUMNS}
 
@@ -37,7 +38,7 @@ class Found(Protocol):
 class Candidates:
     """Candidates' vectors, computed ahead. Index it as a numpy array, to pick some."""
 
-    vectors: Tensor
+    banners: Banners
     model_version: str
 
     @staticmethod
@@ -47,11 +48,11 @@ class Candidates:
         return Candidates(torch.cat([part.vectors for part in parts]), version)
 
     def __len__(self) -> int:
-        return len(self.vectors)
+        return len(self.banners)
 
     def __getitem__(self, some: slice | Sequence[int] | np.ndarray) -> "Candidates":
-        rows = some if isinstance(some, slice) else torch.as_tensor(np.asarray(some, None if len(some) else np.int64))
-        return Candidates(self.vectors[rows], self.model_version)
+        picked = some if isinstance(some, slice) else np.asarray(some, None if len(some) else np.int64)
+        return Candidates(self.banners.take(np.arange(len(self))[picked]), self.model_version)
 
 
 Request = tuple[Found | None, Sequence[Event], Event, Sequence[Event] | Candidates]
@@ -61,6 +62,7 @@ class Scorer:
     """It keeps no state between calls, so threads may share one."""
 
     def __init__(self, model: Model, catalog: Catalog, precisions: Sequence[Precision] | None = None) -> None:
+        require_click_model(model.manifest)
         self._model, self._manifest, self._catalog = model, model.manifest, catalog
         self._runtime = Runner(model, model.runtime, precisions) if model.runtime else None
         self.model_version = model.manifest.model_version
@@ -87,19 +89,22 @@ class Scorer:
         """Several requests in one pass. Each is the arguments of `score`."""
         if not requests:
             return []
-        model, offline_VD, runtime_VD = self._model, None, None
+        model, vectors_VX, passes = self._model, None, None
         if self._manifest.variant.has_offline:
-            offline_VD = torch.stack([self._offline(found) for found, *_ in requests])
+            vectors_VX = torch.stack([self._offline(found) for found, *_ in requests])
         if self._runtime:
             timelines = self._timelines(requests)
             views = Views.of_requests(timelines, self._manifest, timelines.offsets[1:] - 1)
-            runtime_VD = self._runtime(timelines, views)
-        scores = []
-        for user_W, (_, _, context, given) in zip(model.towers.of_users(offline_VD, runtime_VD), requests, strict=True):
-            candidates = given if isinstance(given, Candidates) else self.embed(given, context.get("surface"))
-            self._require_own(candidates.model_version, "These candidates were embedded by")
-            scores.append((candidates.vectors @ user_W).sigmoid().cpu().numpy())
-        return scores
+            passes = self._runtime.batches(timelines, views)
+        banners, scores = [self._banners(context, given) for _, _, context, given in requests], dict[int, Floats]()
+        for served, recent in passes or [(np.arange(len(requests)), None)]:
+            counts = [len(banners[request]) for request in served]
+            cached_VX = None if vectors_VX is None else vectors_VX[torch.as_tensor(served)]
+            together = Banners.joined([banners[request] for request in served])
+            logits_B = model.logits(cached_VX, recent, together, np.repeat(np.arange(len(served)), counts))
+            chances = model.towers.calibrated(logits_B).sigmoid().cpu().numpy()
+            scores |= zip(served.tolist(), np.split(chances, np.cumsum(counts)[:-1]), strict=True)
+        return [scores[request] for request in range(len(requests))]
 
     @torch.inference_mode()
     def embed(self, candidates: Sequence[Event], surface: str | None = None) -> Candidates:
@@ -108,12 +113,16 @@ class Scorer:
         if count and candidates[0] and not any(ITEM_COLUMNS.intersection(candidate) for candidate in candidates):
             raise ValueError(f"Candidates are mappings with the event columns, such as item_id, not {candidates[0]!r}.")
         rows = event_table(candidates, surface=[self._ads_surface(surface)] * count, timestamp=[0] * count)
-        return Candidates(
-            self._model.banners_on_top(tokenize(self._catalog.fill(rows), self._manifest)), self.model_version
-        )
+        events = self._model.events(self._catalog.fill(rows))
+        return Candidates(self._model.banners(events, np.arange(count)), self.model_version)
+
+    def _banners(self, context: Event, given: Sequence[Event] | Candidates) -> Banners:
+        candidates = given if isinstance(given, Candidates) else self.embed(given, context.get("surface"))
+        self._require_own(candidates.model_version, "These candidates were embedded by")
+        return candidates.banners
 
     def _offline(self, found: Found | None) -> Tensor:
-        stand_in = self._model.towers.stand_in
+        stand_in = self._model.stand_in()
         if found is None:
             return stand_in
         self._require_own(found.model_version, "This vector belongs to")

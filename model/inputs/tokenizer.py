@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from longhist.model.inputs.history import HOUR, Ints, micros_of
+from longhist.model.inputs.keys import Keys, keys_of
 from longhist.model.manifest import Manifest
 
 log = logging.getLogger(__name__)
@@ -44,34 +45,45 @@ class Fields:
     """Where each bag of terms starts: every event's context, and then every event's item."""
     text_embedding: Floats
     """Of length 1, or 0 where the words stand in."""
+    keys: Keys | None
+    """None for a model that has no counters and no factors."""
 
 
-def tokenize(events: pa.Table, manifest: Manifest) -> Fields:
+def tokenize(events: pa.Table, manifest: Manifest, *, with_keys: bool = True) -> Fields:
     size, count = manifest.size, len(events)
     column = {name: events[name].combine_chunks() for name in events.column_names}
     text_embedding = _unit_vectors(column["text_embedding"], manifest.text_width)
     text = pc.if_else(text_embedding.any(axis=1), None, column["text"])
     context = [_values(column["page"], "page="), _values(column["device"], "device=")]
     context.append(_features(column["context_features"]))
+    query, features, words = _words(column["query"]), _features(column["item_features"]), _words(text)
     parts = [
         *((event, hashes % size.feature_rows, weight) for event, hashes, weight in context),
-        _placed(_words(column["query"]), 0, size.feature_rows, size.word_rows),
-        _placed(_features(column["item_features"]), count, 0, size.feature_rows),
-        _placed(_words(text), count, size.feature_rows, size.word_rows),
+        _placed(query, 0, size.feature_rows, size.word_rows),
+        _placed(features, count, 0, size.feature_rows),
+        _placed(words, count, size.feature_rows, size.word_rows),
     ]
     bags, rows, weights = map(np.concatenate, zip(*parts, strict=True))
     order = np.argsort(bags, kind="stable")
     ids = stable_hash(column["item_id"])[:, None]
     position = np.asarray(pc.fill_null(column["position"], 1), np.int64).clip(1, MAX_POSITION) - 1
+    surface, times, keys = surface_numbers(events, manifest), micros_of(column["timestamp"]), None
+    if with_keys and (size.counter_slots or size.factors):
+        # A search is about its query. An ad's query belongs to its request, and a candidate has none.
+        searched = np.array([kind == "organic" for kind in manifest.surfaces.values()])[surface[query[0]]]
+        all_words = np.r_[words[0], query[0][searched]], np.r_[words[1], query[1][searched]]
+        contexts = stable_hash(column["page"]) + surface
+        keys = keys_of(ids[:, 0], stable_hash(column["text"]), features[:2], all_words, contexts, times)
     return Fields(
-        surface=surface_numbers(events, manifest),
-        hour=micros_of(column["timestamp"]) // HOUR % 24,
+        surface=surface,
+        hour=times // HOUR % 24,
         position=position * manifest.variant.position_debiasing,
         id_rows=np.where(ids < 0, -1, np.hstack([ids, ids * 40_503 >> 16]) % size.id_rows),
         term_rows=rows[order],
         term_weights=weights[order],
         term_offsets=np.searchsorted(bags[order], np.arange(2 * count)),
         text_embedding=text_embedding,
+        keys=keys,
     )
 
 

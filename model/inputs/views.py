@@ -4,6 +4,20 @@ A *view* is a user's history at one cutoff. Views that agree on every click that
 one run of tokens, of which each view reads a prefix. A view made for a request ends in the request's context token.
 Where that is not the segment's next token anyway it is a *probe*: a token that reads the prefix, and that no other
 token reads.
+
+For example, a user searched (q), and was then shown ads A and B in one request. Each ad is a context token (a, b) and
+a banner token (A, B). The views for the two impressions both have the cutoff at which the request began:
+
+    token      q   a*  b*          * a probe
+    position   0   1   1
+    outputs        ^   ^
+
+So b reads q and itself, and never A, whose token holds a label of the same request. If a later impression C is asked
+for too, the segment runs on through the request, and a serves as it is:
+
+    token      q   b*  a   A   b   B   c*
+    position   0   1   1   2   3   4   5
+    outputs        ^   ^               ^
 """
 
 from dataclasses import dataclass
@@ -28,6 +42,15 @@ BOT_EVENTS = 2000
 
 
 @dataclass(frozen=True)
+class Windows:
+    """The tokens that hold an item, and for each view the range of those that it sees."""
+
+    items: Ints
+    start: Ints
+    stop: Ints
+
+
+@dataclass(frozen=True)
 class Tokens:
     """Segments end to end, with their probes in between."""
 
@@ -43,6 +66,11 @@ class Tokens:
     outputs: Ints
     """For each view, its last token."""
 
+    def windows(self, reach: int) -> Windows:
+        items, last = np.flatnonzero(self.role != CONTEXT), self.outputs
+        oldest = np.maximum(self.segment_start[last], self.position[last] - reach)
+        return Windows(items, np.searchsorted(self.position[items], oldest), np.searchsorted(items, last, "right"))
+
 
 class Views:
     """Histories of `timelines`, which must hold only the model's surfaces, at one cutoff each."""
@@ -57,12 +85,10 @@ class Views:
         request: Ints | None = None,
         floor: Ints | int = 0,
         reach: int | None = None,
-        exact: bool = True,
     ) -> None:
         """A view has no event before row `floor`, and ends in the context of row `request`, unless that is -1.
 
-        An encoder that looks back only `reach` tokens is given little more than those. Unless `exact`, a click that
-        comes after some cutoff has seen its impression stays hidden from later cutoffs too, which saves a segment.
+        An encoder that looks back only `reach` tokens is given little more than those.
         """
         self._timelines = timelines
         self._token_start = starts = np.r_[0, np.cumsum(timelines.tokens(manifest.surfaces))]
@@ -82,7 +108,7 @@ class Views:
         self._first, self._start, self._stop, self._request = first[order], start[order], stop[order], request[order]
         self._knows_click = _search(owner, cutoff, timelines.owner, timelines.click_times, "right")
         """For each event, the first view whose cutoff is after its click."""
-        self._bounds = self._segments(owner, manifest.max_tokens if reach else None, exact)
+        self._bounds = self._segments(owner, manifest.max_tokens if reach else None)
         opening, closing = self._bounds[:-1], self._bounds[1:] - 1
         self.sizes = starts[self._stop[closing]] - starts[self._start[opening]]
         """Tokens in each segment, with one for each request."""
@@ -94,67 +120,77 @@ class Views:
         return cls(timelines, manifest, np.arange(len(timelines)), np.full(len(timelines), NEVER))
 
     @classmethod
-    def of_vectors(
-        cls, timelines: Timelines, manifest: Manifest, rows: Ints, age: timedelta, *, exact: bool = True
-    ) -> Self:
+    def of_vectors(cls, timelines: Timelines, manifest: Manifest, rows: Ints, age: timedelta) -> Self:
         """What the offline encoder had read for the impressions at `rows`, if their vectors were this old.
 
-        Unless `exact`, cutoffs are put back to a grid and clicks that cross it are hidden, so a user is one segment.
-        A bot's are always put back.
+        A bot's cutoffs are put back to a grid.
         """
-        owner, cutoff = timelines.owner[rows], timelines.times[rows] - age // timedelta(microseconds=1)
-        cutoff = np.minimum(cutoff, request_cutoffs(timelines, manifest, rows)[0])
-        if exact:
-            day = _search(timelines.owner, timelines.times, owner, np.stack([cutoff - 24 * HOUR, cutoff]), "left")
-            return cls(timelines, manifest, owner, cutoff - cutoff % GRID * (day[1] - day[0] > BOT_EVENTS))
-        timelines = timelines.unclicked(timelines.click_times // GRID > timelines.times // GRID)
-        return cls(timelines, manifest, owner, cutoff - cutoff % GRID)
+        owner, cutoff = timelines.owner[rows], _latest_cutoffs(timelines, manifest, rows, age)
+        day = _search(timelines.owner, timelines.times, owner, np.stack([cutoff - 24 * HOUR, cutoff]), "left")
+        return cls(timelines, manifest, owner, cutoff - cutoff % GRID * (day[1] - day[0] > BOT_EVENTS))
 
     @classmethod
-    def of_requests(cls, timelines: Timelines, manifest: Manifest, rows: Ints, *, exact: bool = True) -> Self:
+    def of_refreshes(cls, timelines: Timelines, manifest: Manifest, rows: Ints, period: Ints, phase: Ints) -> Self:
+        """The same, if each user's vector is refreshed once in their `period`, at their `phase` of it.
+
+        A click that comes a refresh later than its impression is hidden, so that a user is one segment.
+        """
+
+        def last_refresh(times: Ints, owner: Ints) -> Ints:
+            return times - (times - phase[owner]) % period[owner]
+
+        is_late = last_refresh(timelines.click_times, timelines.owner) > timelines.times
+        owner, cutoff = timelines.owner[rows], _latest_cutoffs(timelines, manifest, rows, manifest.lag)
+        return cls(timelines.unclicked(is_late), manifest, owner, last_refresh(cutoff, owner))
+
+    @classmethod
+    def of_requests(cls, timelines: Timelines, manifest: Manifest, rows: Ints) -> Self:
         """What the runtime encoder reads for the impressions at `rows`."""
         cutoff, floor = request_cutoffs(timelines, manifest, rows)
         reach = None if manifest.variant.architecture == "ceiling" else manifest.variant.recent_tokens
-        owner = timelines.owner[rows]
-        return cls(timelines, manifest, owner, cutoff, request=rows, floor=floor, reach=reach, exact=exact)
+        return cls(timelines, manifest, timelines.owner[rows], cutoff, request=rows, floor=floor, reach=reach)
 
-    def _segments(self, owner: Ints, max_tokens: int | None, exact: bool) -> Ints:
+    def _segments(self, owner: Ints, max_tokens: int | None) -> Ints:
         """The first view of each segment, and then the number of views."""
         first, start, stop = self._first, self._start, self._stop
         begins = np.ones(len(owner) + 1, bool)
         begins[1:-1] = (np.diff(owner) != 0) | (np.diff(first) != 0) | (start[1:] > stop[:-1])
         if max_tokens:
             begins[1:-1] |= np.diff((self._token_start[stop] - self._token_start[first]) // max_tokens) != 0
-        if exact:
-            event = np.flatnonzero((self._knows_click > 0) & (self._knows_click < len(owner)))
-            view = self._knows_click[event]
-            begins[view[(event < stop[view - 1]) & (event >= start[view])]] = True
+        # A view that learns of a click on an impression that the view before it saw unclicked needs other tokens.
+        event = np.flatnonzero((self._knows_click > 0) & (self._knows_click < len(owner)))
+        view = self._knows_click[event]
+        begins[view[(event < stop[view - 1]) & (event >= start[view])]] = True
         return np.flatnonzero(begins)
 
     def tokens(self, begin: int = 0, end: int | None = None) -> tuple[Ints, Tokens]:
         """A range of the segments, and the views that they serve. One with no events and no request is in none."""
         bounds = self._bounds[begin : None if end is None else end + 1]
-        starts, times = self._token_start, self._timelines.times
+        token_start, times = self._token_start, self._timelines.times
         segment_of_view, view = spans(bounds[:-1], bounds[1:])
+
+        # 1. The shared tokens: each segment runs from its first view's start to its last view's stop.
         first, start, stop = self._first[bounds[:-1]], self._start[bounds[:-1]], self._stop[bounds[1:] - 1]
-        segment, token = spans(starts[start], starts[stop])
+        segment, token = spans(token_start[start], token_start[stop])
         segment_start = np.searchsorted(segment, np.arange(len(start)))
+        event = np.searchsorted(token_start, token, "right") - 1
+        role = self._roles(token, event, first_view=bounds[segment])
 
-        event = np.searchsorted(starts, token, "right") - 1
-        first_to_see = np.maximum(np.searchsorted(self._stop, event, "right"), bounds[segment])
-        role = np.where(self._knows_click[event] <= first_to_see, CLICKED, UNCLICKED)
-        role = np.where(token > starts[event], role, np.where(starts[event + 1] - token > 1, CONTEXT, ORGANIC))
-
+        # 2. Where each view ends. A request needs a probe unless its context is the shared token at that place.
         request, view_stop = self._request[view], self._stop[view]
-        end = (segment_start - starts[start])[segment_of_view] + starts[view_stop]
-        probed = (request >= 0) & ((request != view_stop) | (view_stop == stop[segment_of_view]))
-        outputs = np.where(probed, np.cumsum(probed) - 1, probed.sum() + end - (request < 0))
+        view_end = (segment_start - token_start[start])[segment_of_view] + token_start[view_stop]
+        is_probed = (request >= 0) & ((request != view_stop) | (view_stop == stop[segment_of_view]))
+        probes = int(is_probed.sum())
 
-        previous = np.r_[view_stop[probed], event] - 1
-        segment, event = np.r_[segment_of_view[probed], segment], np.r_[request[probed], event]
-        role, position = np.r_[np.full(probed.sum(), CONTEXT), role], np.r_[end[probed], np.arange(len(token))]
-        gap = np.searchsorted(GAP_EDGES, times[event] - times[previous], "right")
-        gap[previous < first[segment]] = NO_GAP
+        # 3. The probes, and then the shared tokens, in one list. A view with no request ends a token earlier.
+        outputs = np.where(is_probed, np.cumsum(is_probed) - 1, probes + view_end - (request < 0))
+        previous_event = np.r_[view_stop[is_probed], event] - 1
+        segment, event = np.r_[segment_of_view[is_probed], segment], np.r_[request[is_probed], event]
+        role, position = np.r_[np.full(probes, CONTEXT), role], np.r_[view_end[is_probed], np.arange(len(token))]
+        gap = np.searchsorted(GAP_EDGES, times[event] - times[previous_event], "right")
+        gap[previous_event < first[segment]] = NO_GAP
+
+        # 4. Each probe moves to just before the shared token whose position it has.
         order = np.argsort(position, kind="stable")
         return self._order[view], Tokens(
             event=event[order],
@@ -162,9 +198,34 @@ class Views:
             gap=gap[order],
             position=position[order],
             segment_start=segment_start[segment[order]],
-            shared=order >= probed.sum(),
+            shared=order >= probes,
             outputs=np.argsort(order)[outputs],
         )
+
+    def _roles(self, token: Ints, event: Ints, first_view: Ints) -> Ints:
+        """A banner shows as clicked if the first view of its segment to include it knows of the click."""
+        first_to_see = np.maximum(np.searchsorted(self._stop, event, "right"), first_view)
+        action = np.where(self._knows_click[event] <= first_to_see, CLICKED, UNCLICKED)
+        is_second, has_second = token > self._token_start[event], self._token_start[event + 1] - token > 1
+        return np.where(is_second, action, np.where(has_second, CONTEXT, ORGANIC))
+
+
+def with_no_click_pending(timelines: Timelines, manifest: Manifest, rows: Ints) -> tuple[Timelines, Ints]:
+    """Those of `rows` whose requests began with every earlier click in. They agree, so a user is one segment.
+
+    A click that is over six hours late would cost too many rows, and is hidden in the timelines instead.
+    """
+    timelines = timelines.unclicked(timelines.click_times - GRID > timelines.times)
+    clicked = np.flatnonzero(timelines.click_times != NEVER)
+    owner, shown_at, clicked_at = timelines.owner[clicked], timelines.times[clicked], timelines.click_times[clicked]
+    asked = timelines.owner[rows], request_cutoffs(timelines, manifest, rows)[0]
+    arrived = _search(owner, clicked_at[np.lexsort([clicked_at, owner])], *asked, "left")
+    return timelines, rows[_search(owner, shown_at, *asked, "left") == arrived]
+
+
+def _latest_cutoffs(timelines: Timelines, manifest: Manifest, rows: Ints, age: timedelta) -> Ints:
+    aged = timelines.times[rows] - age // timedelta(microseconds=1)
+    return np.minimum(aged, request_cutoffs(timelines, manifest, rows)[0])
 
 
 def request_cutoffs(timelines: Timelines, manifest: Manifest, rows: Ints) -> tuple[Ints, Ints]:

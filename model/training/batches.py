@@ -6,10 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from longhist.model.inputs.history import NEVER, Timelines
-from longhist.model.inputs.tokenizer import spans
+from longhist.model.inputs.history import NEVER, Ints, Timelines, to_micros
+from longhist.model.inputs.tokenizer import spans, stable_hash
 from longhist.model.inputs.views import pack
 from longhist.model.manifest import Manifest
 
@@ -25,14 +26,24 @@ class Batch:
     fresh: NDArray[np.bool_]
     """The events to learn from. The others are there as history, and another batch learns from them."""
     tokens: int
-    crowd: pa.Table
+    negatives: pa.Table
     """Engagements of many users, to draw negatives from."""
 
+    def draw_negatives(self, count: int, rng: np.random.Generator) -> pa.Table:
+        return self.negatives.take(rng.choice(len(self.negatives), min(count, len(self.negatives)), replace=False))
 
-def batches(corpus: Corpus, manifest: Manifest, until: int, budget: int, rng: np.random.Generator) -> Iterator[Batch]:
+
+def usable(chunk: Timelines, manifest: Manifest) -> Timelines:
+    """What a model may learn from. An impression keeps its click, however late that came."""
+    until = to_micros(manifest.trained_until) if manifest.trained_until else NEVER
+    return chunk.keep(chunk.times < until).newest(manifest.surfaces, (MAX_PIECES + 1) * manifest.max_tokens // 2)
+
+
+def batches(corpus: Corpus, manifest: Manifest, since: int, budget: int, rng: np.random.Generator) -> Iterator[Batch]:
+    """Events before `since` are only history, and a user or a piece with no later one is passed over."""
     for chunk in corpus(rng):
-        chunk = chunk.keep(chunk.times < until).newest(manifest.surfaces, (MAX_PIECES + 1) * manifest.max_tokens // 2)
-        crowd = chunk.events.filter(is_engagement(chunk, manifest))
+        chunk = usable(chunk, manifest)
+        negatives = chunk.events.filter(is_engagement(chunk, manifest))
         before = np.r_[0, np.cumsum(chunk.tokens(manifest.surfaces))]
         # A history that is too long goes in pieces that overlap by half: each event still has half a window behind it.
         half = manifest.max_tokens // 2 - 1
@@ -45,12 +56,16 @@ def batches(corpus: Corpus, manifest: Manifest, until: int, budget: int, rng: np
             np.searchsorted(before, np.minimum(first[user] + halves * half, last[user]))
             for halves in (piece, piece + (piece > 0), piece + 2)
         )
+        has_news = chunk.times[stop - 1] >= since
+        user, start, fresh_from, stop = (column[has_news] for column in (user, start, fresh_from, stop))
         for begin, end in pairwise(pack(before[stop] - before[start], budget)):
             owner, rows = spans(start[begin:end], stop[begin:end])
             offsets = np.searchsorted(owner, np.arange(end - begin + 1))
             timelines = Timelines(chunk.users.take(user[begin:end]), chunk.events.take(rows), offsets)
             tokens = int((before[stop] - before[fresh_from])[begin:end].sum())
-            yield Batch(timelines, rows >= fresh_from[begin:end][owner], tokens, crowd)
+            yield Batch(
+                timelines, (rows >= fresh_from[begin:end][owner]) & (timelines.times >= since), tokens, negatives
+            )
 
 
 def is_engagement(timelines: Timelines, manifest: Manifest) -> NDArray[np.bool_]:
@@ -60,3 +75,8 @@ def is_engagement(timelines: Timelines, manifest: Manifest) -> NDArray[np.bool_]
 
 def labels_of(timelines: Timelines) -> NDArray[np.float32]:
     return np.asarray(timelines.click_times != NEVER, np.float32)
+
+
+def item_hashes(events: pa.Table) -> Ints:
+    """What tells two engagements' targets apart. -1 for an event that is about nothing."""
+    return stable_hash(pc.coalesce(events["item_id"], events["text"], events["query"]).combine_chunks())

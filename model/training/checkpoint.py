@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -22,6 +23,8 @@ class Progress:
     step: int = 0  # within the epoch
     tokens: int = 0  # within the stage, over all processes
     losses: dict[str, float] = field(default_factory=dict)  # moving averages
+    best: dict[str, Any] | None = None  # the validation of the best epoch so far
+    best_epoch: int = 0
 
 
 @dataclass

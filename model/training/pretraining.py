@@ -4,24 +4,23 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from longhist.model.inputs.history import Ints, Timelines
-from longhist.model.inputs.tokenizer import stable_hash, tokenize
-from longhist.model.inputs.views import Views, request_cutoffs
+from longhist.model.inputs.tokenizer import tokenize
+from longhist.model.inputs.views import Views, request_cutoffs, with_no_click_pending
 from longhist.model.manifest import Manifest
-from longhist.model.network import Embedded
+from longhist.model.network.embeddings import Embedded
 from longhist.model.training.backbone import Backbone
-from longhist.model.training.batches import Batch, is_engagement, labels_of
+from longhist.model.training.batches import Batch, is_engagement, item_hashes, labels_of
 
 FREQUENCY_ROWS = 1 << 16
 MAX_QUERIES = 4096
-STRANGERS = 768
+EXTRA_NEGATIVES = 768
 """Engagements drawn from outside the batch as further negatives: one long history may fill a batch by itself."""
-OWN = 0.2
+SURFACE_WEIGHT = 0.2
 """The weight of a surface's own projections, beside the shared ones."""
 
 
@@ -47,30 +46,33 @@ class Frequencies(nn.Module):
         return -self.gap[rows].log()
 
 
-class Heads(nn.Module):
+class SurfaceHeads(nn.Module):
     """One surface's: the click head of equation 2, and the projections of equation 3."""
 
     def __init__(self, manifest: Manifest) -> None:
         super().__init__()
         size = manifest.size
-        self.click = nn.Linear(size.width + size.input_width, 1)
-        self.user, self.target = nn.Linear(size.width, size.tower_width), nn.Linear(size.input_width, size.tower_width)
+        self.click = nn.Linear(size.output_width + size.input_width, 1)
+        self.user, self.target = (
+            nn.Linear(size.output_width, size.tower_width),
+            nn.Linear(size.input_width, size.tower_width),
+        )
         self.frequencies = Frequencies()
 
-    def retrieval(self, shared: Backbone, states_VD: Tensor, items_EI: Tensor, identity: Ints, owner: Ints) -> Tensor:
-        """The first items are the states' targets, and the rest are strangers'. Each distinct one counts once.
+    def retrieval(self, shared: Backbone, states_VO: Tensor, items_EI: Tensor, identity: Ints, owner: Ints) -> Tensor:
+        """The first items are the states' targets, and the rest are other users'. Each distinct one counts once.
 
         What only the same user engaged with is no negative: it would teach that a lasting interest predicts nothing.
         """
-        tensor, count = partial(torch.as_tensor, device=states_VD.device), len(states_VD)
+        tensor, count = partial(torch.as_tensor, device=states_VO.device), len(states_VO)
         hashes, first, target = np.unique(identity, return_index=True, return_inverse=True)
         sole_owner = owner[first]
         sole_owner[target[owner != sole_owner[target]]] = -1
         positive_V, items_XI = tensor(target[:count]), items_EI[tensor(first)]
         own_VX = (tensor(owner[:count, None]) == tensor(sole_owner)).scatter_(1, positive_V[:, None], False)
 
-        users_VW = shared.user(states_VD) + OWN * self.user(states_VD)
-        targets_XW = shared.target(items_XI) + OWN * self.target(items_XI)
+        users_VW = shared.user(states_VO) + SURFACE_WEIGHT * self.user(states_VO)
+        targets_XW = shared.target(items_XI) + SURFACE_WEIGHT * self.target(items_XI)
         logits_VX = (users_VW @ targets_XW.T).float() - self.frequencies.log_q(tensor(hashes))
         return F.cross_entropy(logits_VX.masked_fill(own_VX, -torch.inf), positive_V)
 
@@ -79,41 +81,46 @@ class Pretraining(nn.Module):
     def __init__(self, backbone: Backbone, manifest: Manifest) -> None:
         super().__init__()
         self.backbone, self.manifest = backbone, manifest
-        self.heads = nn.ModuleList(Heads(manifest) for _ in manifest.surfaces)
+        self.heads = nn.ModuleList(SurfaceHeads(manifest) for _ in manifest.surfaces)
 
     def states(self, timelines: Timelines, rows: Ints, events: Embedded) -> tuple[Ints, Tensor]:
-        """What is known just before each event, with an ad's context. A user's first organic event has nothing."""
-        is_ad = timelines.tokens(self.manifest.surfaces)[rows] > 1
+        """What is known just before each of some of the rows, with an ad's context."""
+        backbone, (timelines, rows) = self.backbone, with_no_click_pending(timelines, self.manifest, rows)
+        request = np.where(timelines.tokens(self.manifest.surfaces)[rows] > 1, rows, -1)
         cutoff, _ = request_cutoffs(timelines, self.manifest, rows)
-        views = Views(
-            timelines, self.manifest, timelines.owner[rows], cutoff, request=np.where(is_ad, rows, -1), exact=False
-        )
-        served, states_VD = self.backbone.encoder.read(self.backbone.embeddings, events, views)
-        return rows[served], states_VD
+        served, tokens = Views(timelines, self.manifest, timelines.owner[rows], cutoff, request=request).tokens()
+        if not len(served):  # a user's first organic event has nothing before it
+            return served, backbone.mean_state.expand(0, -1)
+        return rows[served], backbone.encoder(backbone.embeddings.of_tokens(events, tokens), tokens)
 
     def forward(self, batch: Batch, rng: np.random.Generator) -> dict[str, Tensor]:
-        timelines, backbone = batch.timelines, self.backbone
-        drawn = batch.crowd.take(rng.choice(len(batch.crowd), min(STRANGERS, len(batch.crowd)), replace=False))
+        timelines, backbone, drawn = batch.timelines, self.backbone, batch.draw_negatives(EXTRA_NEGATIVES, rng)
         table, owner = pa.concat_tables([timelines.events, drawn]), np.r_[timelines.owner, np.full(len(drawn), -1)]
-        fields = tokenize(table, self.manifest)
+        fields, identity = tokenize(table, self.manifest, with_keys=False), item_hashes(table)
         events = backbone.embeddings(fields)
-        backbone.uses.count(fields, timelines.tokens(self.manifest.surfaces))
-        rows, states_VD = self.states(timelines, np.flatnonzero(batch.fresh), events)
+        rows, states_VO = self.states(timelines, np.flatnonzero(batch.fresh), events)
         if not len(rows):
             return {}
-        tensor, clicked = partial(torch.as_tensor, device=states_VD.device), labels_of(timelines)[rows]
-        backbone.note(states_VD, events.item_EI)
-        identity = stable_hash(pc.coalesce(table["item_id"], table["text"]).combine_chunks())
-        engaged, losses = is_engagement(timelines, self.manifest)[rows] & (identity[rows] >= 0), {}
+        tensor, clicked = partial(torch.as_tensor, device=states_VO.device), labels_of(timelines)[rows]
+        backbone.update_means(states_VO, events.item_EI)
+        is_target, losses = (
+            np.r_[is_engagement(timelines, self.manifest), np.ones(len(drawn), bool)] & (identity >= 0),
+            {},
+        )
         for number, (name, kind) in enumerate(self.manifest.surfaces.items()):
             heads, here = self.heads[number], fields.surface[rows] == number
-            assert isinstance(heads, Heads)
+            assert isinstance(heads, SurfaceHeads)
             if kind == "ads" and here.any():
-                logits_V1 = heads.click(torch.cat([states_VD[tensor(here)], events.banner_EI[tensor(rows[here])]], 1))
+                logits_V1 = heads.click(torch.cat([states_VO[tensor(here)], events.banner_EI[tensor(rows[here])]], 1))
                 labels_V1 = tensor(clicked[here, None])
                 losses[f"click/{name}"] = F.binary_cross_entropy_with_logits(logits_V1.float(), labels_V1)
-            if len(asked := np.flatnonzero(here & engaged)[:MAX_QUERIES]):
-                items = np.r_[rows[asked], np.flatnonzero((owner < 0) & (fields.surface == number) & (identity >= 0))]
-                found = states_VD[tensor(asked)], events.item_EI[tensor(items)], identity[items], owner[items]
+
+            # Each position is asked for its user's next engagement on its surface, which may be the event itself.
+            targets = np.flatnonzero(is_target & (fields.surface == number))
+            following = np.r_[targets, -1][np.searchsorted(targets, rows)]
+            asked = np.flatnonzero(here & (following >= 0) & (owner[following] == owner[rows]))[:MAX_QUERIES]
+            if len(asked):
+                items = np.r_[following[asked], targets[owner[targets] < 0]]
+                found = states_VO[tensor(asked)], events.item_EI[tensor(items)], identity[items], owner[items]
                 losses[f"retrieval/{name}"] = heads.retrieval(backbone, *found)
         return losses

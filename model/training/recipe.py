@@ -9,21 +9,30 @@ MIN_BATCH_TOKENS = 512
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The defaults are the paper's section 4.2. The rest is for logs so small that three epochs would memorise them."""
+    """The defaults are the paper's section 4.2."""
 
     learning_rate: float = 2e-4
-    finetune_pace: float = 1
-    """The share of the learning rate that fine-tuning has."""
     batch_tokens: int = 50_000
     pretrain_epochs: int = 1
     finetune_epochs: int = 3
+    """At most: fine-tuning stops once the validation loss has stopped falling."""
     seed: int = 0
-    vector_dropout: float = 0.02
-    """The share of impressions that get the stand-in vector, though their user has a history."""
     anneal: bool = False
     """Warm up, and fall to nothing, in place of the halvings."""
-    table_rate: float | None = None
-    """With it, the embedding tables are trained as `tables.py` says, at this constant rate in fine-tuning."""
+    vector_dropout: float = 0.02
+    """The share of impressions that get the stand-in vector, though their user has a history."""
+
+    # Multiples of the learning rate.
+    readout_pace: float = 10
+    """For the counter head and the interests' biases, which are few, and start from nothing."""
+    finetune_pace: float = 1
+    """For the rest, in fine-tuning."""
+    term_pace: float = 1
+    """For the rows of words and features, in pre-training."""
+    id_pace: float = 1
+    """For the rows of item ids, in pre-training."""
+    finetune_term_pace: float = 1
+    finetune_id_pace: float = 1
 
     def fitted_to(self, tokens: int) -> Self:
         """A small log in large batches would be over in a few steps."""
@@ -37,6 +46,19 @@ class Recipe:
 
 
 _SMALL = Recipe(
-    learning_rate=1.5e-3, finetune_pace=0.5, batch_tokens=8192, vector_dropout=0.25, anneal=True, table_rate=1.5e-3
+    learning_rate=1.5e-3,
+    batch_tokens=8192,
+    anneal=True,
+    vector_dropout=0.05,
+    readout_pace=3,
+    finetune_pace=0.3,
+    term_pace=20,
+    finetune_term_pace=0,
+    finetune_id_pace=0,
 )
-RECIPES = {"paper": Recipe(), "small": _SMALL, "tiny": replace(_SMALL, learning_rate=5e-3, table_rate=3e-3)}
+RECIPES = {
+    "paper": Recipe(),
+    "medium": replace(_SMALL, learning_rate=7e-4, batch_tokens=16_384, readout_pace=5),
+    "small": _SMALL,
+    "tiny": replace(_SMALL, learning_rate=5e-3, readout_pace=1.5, finetune_pace=0.5, term_pace=12),
+}

@@ -5,22 +5,28 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from made_up_events import DAY, START, made_up_rows, made_up_timelines, manifest_of, random_model, timelines_of
+from made_up_events import (
+    made_up_rows,
+    made_up_timelines,
+    manifest_of,
+    outputs_of,
+    random_model,
+    timelines_of,
+    trained_on,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from longhist.model import weights
 from longhist.model.fast import cuda
 from longhist.model.fast.agreement import agrees
+from longhist.model.fast.apply import tune
 from longhist.model.fast.attention import tuned_plan
 from longhist.model.fast.fidelity import sound_precisions
-from longhist.model.fast.precision import precisions_for, tune
+from longhist.model.fast.precision import precisions_for
 from longhist.model.inference.encoding import BatchEncoder, Runner
-from longhist.model.inputs.history import from_micros
 from longhist.model.inputs.views import Views
 from longhist.model.manifest import SIZES, ModelError
 from longhist.model.network import Model
-from longhist.model.training.checkpoint import Checkpoint
-from longhist.model.training.loop import Training
 from longhist.model.training.recipe import Recipe
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -30,11 +36,12 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 def trained(tmp_path_factory):
     """Just wide enough for the lower precisions."""
     folder, corpus = tmp_path_factory.mktemp("model"), made_up_timelines(0, [40] * 60)
-    manifest = replace(manifest_of(width=256, heads=4, runtime_layers=1), trained_until=from_micros(START + 999 * DAY))
+    # With no counters in the vector: they are exact on every path, and would hide a part of the difference.
+    manifest = manifest_of(width=256, heads=4, runtime_layers=1, state_width=128, factors=0, counter_slots=0)
     recipe = Recipe(learning_rate=1e-3, batch_tokens=256, finetune_epochs=2)
-    model, _, losses = Training(manifest, recipe, lambda _: [corpus], 4000, DEVICE, Checkpoint(folder / "saved")).run()
-    assert losses["click"] < 0.7
-    weights.save(model, manifest, folder)
+    result = trained_on(corpus, manifest, recipe, folder, DEVICE)
+    assert result.losses["click"] < 0.7
+    weights.save(result.model, manifest, folder)
     return folder
 
 
@@ -101,9 +108,9 @@ def test_gpu_attention_has_the_plain_models_masks_and_biases(trained, part, monk
     model, timelines = weights.load(trained, torch.device("cpu")), made_up_timelines(3, [150, 2, 60])
     views = Views.of_requests(timelines, model.manifest, np.flatnonzero(timelines.tokens(model.manifest.surfaces) == 2))
     runner = Runner(model, getattr(model, part), ())
-    expected = runner(timelines, views)
+    expected = outputs_of(runner, timelines, views)
     getattr(model, part).planner = lambda *arguments: tuned_plan(cuda.flex, *arguments)
-    torch.testing.assert_close(runner(timelines, views), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(outputs_of(runner, timelines, views), expected, atol=1e-3, rtol=0)
 
 
 def test_precision_that_strays_is_struck_from_the_version_and_the_next_is_used(trained, histories):
@@ -112,6 +119,10 @@ def test_precision_that_strays_is_struck_from_the_version_and_the_next_is_used(t
     rows = np.flatnonzero(sample.tokens(model.manifest.surfaces) == 2)
     assert "bf16" in sound_precisions(model, sample, rows)
 
+    # Brief training leaves the feed-forward so small a part of the output that even losing it all is near the limit.
+    for block in model.offline.blocks:
+        block.down.weight *= 4
+    assert "int8" in sound_precisions(model, sample, rows)
     for block in model.offline.blocks:  # the same function, with one channel a thousand times the others
         block.feed_forward_norm.weight[0] *= 1000
         block.up.weight[:, 0] /= 1000
@@ -170,14 +181,19 @@ def test_words_ignore_case_and_unicode_form_and_a_bad_embedding_spoils_nobody():
 
 def test_paper_size_has_about_200_million_parameters_outside_its_tables():
     with torch.device("meta"):
-        model = Model(replace(manifest_of(), size=SIZES["paper"]))
+        model = Model(replace(manifest_of(), size=SIZES["paper"].as_published()))
     count = sum(weight.numel() for name, weight in model.named_parameters() if not name.startswith("embeddings."))
     assert (len(model.offline.blocks), len(model.runtime.blocks), model.runtime.window) == (10, 5, 20)
     assert 195e6 < count < 205e6
+    assert (model.manifest.width, model.head, model.offline.interests) == (1024, None, None)
+
+
+def test_every_size_keeps_its_vector_within_the_limit():
+    assert [size.vector_width for size in SIZES.values()] == [1024, 1024, 1024, 128]
 
 
 def test_newer_format_is_refused_by_name(trained, tmp_path):
-    text = (trained / "manifest.json").read_text().replace('"format_version": 1', '"format_version": 2')
+    text = (trained / "manifest.json").read_text().replace('"format_version": 2', '"format_version": 3')
     (tmp_path / "manifest.json").write_text(text)
-    with pytest.raises(ModelError, match="format version 2"):
+    with pytest.raises(ModelError, match="format version 3"):
         BatchEncoder.load(tmp_path)

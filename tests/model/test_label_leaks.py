@@ -5,17 +5,17 @@ from datetime import timedelta
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
-from made_up_events import made_up_rows, manifest_of, random_model, timelines_of
+from made_up_events import HOUR, made_up_rows, manifest_of, random_model, timelines_of
 
 from longhist.model.inference.encoding import Runner
 from longhist.model.inference.prediction import Predictor
 from longhist.model.inputs.tokenizer import tokenize
-from longhist.model.inputs.views import Views
+from longhist.model.inputs.views import Views, with_no_click_pending
 from longhist.model.manifest import Variant
 from longhist.model.training.backbone import Backbone
-from longhist.model.training.finetuning import Finetuning
+from longhist.model.training.finetuning import ClickFinetuning
 from longhist.model.training.pretraining import Pretraining
 
 
@@ -35,6 +35,8 @@ def pretraining(model):
     def output(timelines, row):
         events = objective.backbone.embeddings(tokenize(timelines.events, model.manifest))
         rows, states = objective.states(timelines, np.arange(len(timelines.times)), events)
+        if row not in rows:  # it is not asked while an earlier click is pending
+            reject()
         return states[rows.tolist().index(row)]
 
     return output
@@ -43,8 +45,11 @@ def pretraining(model):
 def finetuning(model):
     def output(timelines, row):
         rows = ads_rows(timelines, model.manifest)
-        events = model.embeddings(tokenize(timelines.events, model.manifest))
-        return Finetuning(model).logits(timelines, rows, events, np.zeros(len(rows), bool))[rows.tolist().index(row)]
+        if model.manifest.variant.architecture == "ceiling":
+            timelines, rows = with_no_click_pending(timelines, model.manifest, rows)
+        if row not in rows:
+            reject()
+        return ClickFinetuning(model).logits(timelines, rows, np.random.default_rng(0))[rows.tolist().index(row)]
 
     return output
 
@@ -79,7 +84,7 @@ def with_another_future(rows, target, since, rng):
 
 @pytest.mark.parametrize("stage", [pretraining, finetuning, predict])
 @pytest.mark.parametrize("architecture", ["split", "ceiling"])
-@settings(max_examples=20)
+@settings(max_examples=20, suppress_health_check=[HealthCheck.filter_too_much])
 @given(seed=st.integers(0, 10**6))
 @torch.no_grad()
 def test_no_label_or_later_event_reaches_an_impression(stage, architecture, seed):
@@ -101,10 +106,10 @@ def test_an_earlier_label_does_reach_it(stage):
     assert (output(one, locate(one, rows[-1])) - output(other, locate(other, rows[-1]))).abs().max() > 1e-4
 
 
-@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("refreshed", [False, True])
 @settings(max_examples=30)
 @given(seed=st.integers(0, 10**6))
-def test_offline_vector_ignores_everything_inside_the_lag(exact, seed):
+def test_offline_vector_ignores_everything_inside_the_lag(refreshed, seed):
     rng, rows = np.random.default_rng(seed), made_up_rows(seed, [90])
     model = random_model(manifest_of())
     target = rng.choice([row for row in rows[45:] if row["surface"] == "feed"]) | {"request_id": None}
@@ -113,8 +118,11 @@ def test_offline_vector_ignores_everything_inside_the_lag(exact, seed):
     def vector(rows):
         timelines = timelines_of(rows)
         impressions = ads_rows(timelines, model.manifest)
-        views = Views.of_vectors(timelines, model.manifest, impressions, model.manifest.lag, exact=exact)
-        return Runner(model, model.offline)(timelines, views)[impressions.tolist().index(locate(timelines, target))]
+        views = Views.of_vectors(timelines, model.manifest, impressions, model.manifest.lag)
+        if refreshed:
+            views = Views.of_refreshes(timelines, model.manifest, impressions, np.array([6 * HOUR]), np.array([seed]))
+        vectors = Runner(model, model.offline).vectors(timelines, views)
+        return vectors[impressions.tolist().index(locate(timelines, target))]
 
     other = with_another_future(rows, target, target["timestamp"] - timedelta(days=2), rng)
     torch.testing.assert_close(vector(other), vector(rows), atol=2e-5, rtol=0)

@@ -1,20 +1,20 @@
 import numpy as np
 import pytest
 import torch
-from made_up_events import START, manifest_of, timelines_of
+from made_up_events import made_up_timelines, manifest_of
 
+from longhist.model.inputs.history import NEVER
 from longhist.model.inputs.tokenizer import tokenize
-from longhist.model.network import Embeddings
+from longhist.model.inputs.views import GRID, Views, request_cutoffs
 from longhist.model.training.backbone import Backbone
-from longhist.model.training.pretraining import Frequencies, Heads
-from longhist.model.training.tables import ORGANIC_WORTH, Uses
+from longhist.model.training.pretraining import Frequencies, Pretraining, SurfaceHeads
 
 
 def retrieval_loss(identity, owner):
     """Two states, whose targets are the first two items."""
     torch.manual_seed(0)
     manifest = manifest_of()
-    backbone, heads, states, items = Backbone(manifest), Heads(manifest), torch.randn(2, 32), torch.randn(3, 16)
+    backbone, heads, states, items = Backbone(manifest), SurfaceHeads(manifest), torch.randn(2, 40), torch.randn(3, 16)
     return heads.retrieval(backbone, states, items[identity], np.array(identity), np.array(owner)).item()
 
 
@@ -33,11 +33,25 @@ def test_frequency_estimate_finds_how_often_a_target_is_in_a_batch():
     torch.testing.assert_close(found.exp(), torch.tensor([1, 1 / 4, 1 / 10]))
 
 
-def test_rows_uses_count_organic_events_for_more_and_strangers_for_nothing():
-    manifest = manifest_of()
-    said = [("feed", "shoes"), ("query", "shoes"), ("feed", "hat"), ("query", "stranger")]
-    rows = [{"user": "1", "timestamp": START + n, "surface": on, "text": text} for n, (on, text) in enumerate(said)]
-    timelines, uses = timelines_of(rows), Uses(Embeddings(manifest))
-    uses.count(tokenize(timelines.events, manifest), timelines.tokens(manifest.surfaces)[:3])
-    assert sorted(uses.terms[uses.terms > 0].tolist()) == [1, 1 + ORGANIC_WORTH]
-    assert not uses.ids.any()
+@pytest.mark.parametrize("seed", range(3))
+@torch.no_grad()
+def test_pretraining_sees_every_click_that_had_come_in_one_pass_a_user(seed):
+    manifest, timelines = manifest_of(), made_up_timelines(seed, [80, 30])
+    timelines = timelines.unclicked(timelines.click_times - GRID > timelines.times)
+    backbone, passes = Backbone(manifest), []
+    backbone.encoder.register_forward_pre_hook(lambda _, arguments: passes.append(arguments[1]))
+    events = backbone.embeddings(tokenize(timelines.events, manifest))
+    rows, states = Pretraining(backbone, manifest).states(timelines, np.arange(110), events)
+    assert len(rows) > 60
+    assert len(set(passes[0].segment_start)) == 2
+    assert (
+        timelines.click_times[timelines.click_times != NEVER] > timelines.times[timelines.click_times != NEVER]
+    ).any()
+
+    for row, state in zip(rows[::4], states[::4], strict=True):
+        alone = np.array([row])
+        request = np.where(timelines.tokens(manifest.surfaces)[alone] == 2, alone, -1)
+        cutoff, _ = request_cutoffs(timelines, manifest, alone)
+        _, tokens = Views(timelines, manifest, timelines.owner[alone], cutoff, request=request).tokens()
+        expected = backbone.encoder(backbone.embeddings.of_tokens(events, tokens), tokens)[0]
+        torch.testing.assert_close(state, expected, atol=1e-5, rtol=0)

@@ -29,8 +29,8 @@ def saved(folder, variant=None, **size):
     return folder
 
 
-def vector(scorer, seed=0, width=32):
-    values = np.random.default_rng(seed).normal(size=width).astype(np.float32)
+def vector(scorer, seed=0):
+    values = np.random.default_rng(seed).normal(size=manifest_of().width).astype(np.float32)
     return SimpleNamespace(vector=values, model_version=scorer.model_version)
 
 
@@ -164,8 +164,8 @@ def test_values_are_read_as_ingest_reads_them(scorer, written):
         ({"context": {"surface": "query"}}, "scores ads on feed, not query"),
         ({"candidates": ["item1"]}, "mappings with the event columns"),
         ({"candidates": [{"id": "item1"}]}, "mappings with the event columns"),
-        ({"found": np.full(32, np.nan)}, "32 finite numbers"),
-        ({"found": np.zeros(31)}, "32 finite numbers"),
+        ({"found": np.full(68, np.nan)}, "68 finite numbers"),
+        ({"found": np.zeros(67)}, "68 finite numbers"),
     ],
 )
 def test_bad_request_is_refused_with_the_cause(scorer, change, message):
@@ -191,7 +191,7 @@ def test_catalog_fills_only_what_is_left_out_and_only_on_its_surface():
 
 def test_threads_share_a_scorer_that_is_wide_enough_for_the_fast_kernels(tmp_path):
     scorer = Scorer.load(saved(tmp_path, width=256, heads=4))
-    requests = [(vector(scorer, size, 256), RECENT[:size], CONTEXT, CANDIDATES) for size in range(12)] * 4
+    requests = [(vector(scorer, size), RECENT[:size], CONTEXT, CANDIDATES) for size in range(12)] * 4
     with ThreadPoolExecutor(6) as threads:
         together = list(threads.map(lambda request: scorer.score(*request), requests))
     alone = [scorer.score(*request) for request in requests[:12]]

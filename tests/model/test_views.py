@@ -4,16 +4,18 @@ import numpy as np
 import pyarrow.compute as pc
 import pytest
 import torch
-from made_up_events import DAY, START, made_up_timelines, manifest_of, random_model, timelines_of
+from made_up_events import DAY, HOUR, START, made_up_timelines, manifest_of, outputs_of, random_model, timelines_of
 
-from longhist.model.fast.precision import use_tuned_attention
+from longhist.model.fast.apply import apply_tiled_attention
 from longhist.model.inference.encoding import Runner
 from longhist.model.inference.prediction import Predictor
 from longhist.model.inputs.history import NEVER, Timelines
 from longhist.model.inputs.tokenizer import tokenize
-from longhist.model.inputs.views import Views, request_cutoffs
+from longhist.model.inputs.views import CLICKED, Views, request_cutoffs
 from longhist.model.manifest import Variant
-from longhist.model.network import TASTE_PRIOR, plain_plan
+from longhist.model.network.encoder import plain_plan
+from longhist.model.network.interests import PRIOR_EVENTS
+from longhist.model.training.finetuning import ClickFinetuning
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -23,9 +25,11 @@ def test_vector_at_any_cutoff_is_that_of_the_history_at_that_cutoff(seed, max_to
     manifest, timelines = model.manifest, made_up_timelines(seed, [40, 1, 25])
     cutoffs = timelines.times + np.random.default_rng(seed).choice([0, 1, -2 * DAY, DAY], len(timelines.times))
     histories = timelines.take(timelines.owner).before(cutoffs).newest(manifest.surfaces, max_tokens)
-    alone = Runner(model, model.offline, ())(histories, Views.of_all(histories, manifest))
+    alone = Runner(model, model.offline, ()).vectors(histories, Views.of_all(histories, manifest))
     views = Views(timelines, manifest, timelines.owner, cutoffs)
-    torch.testing.assert_close(Runner(model, model.offline)(timelines, views), alone, atol=1e-3, rtol=0)
+    together = Runner(model, model.offline).vectors(timelines, views)
+    torch.testing.assert_close(together, alone, atol=1e-3, rtol=0)
+    assert together[:, -manifest.size.counter_slots :].equal(alone[:, -manifest.size.counter_slots :])
     assert (views.empty == (histories.lengths == 0)).all()
 
 
@@ -45,8 +49,8 @@ def test_runtime_state_of_any_request_is_that_of_its_own_history_and_context(see
     )
     alone = Timelines(owners.users, hidden, owners.offsets).keep((owners.times < cutoffs[owners.owner]) | is_request)
     views = Views(alone, manifest, np.arange(len(rows)), cutoffs, request=alone.offsets[1:] - 1)
-    expected = Runner(model, model.runtime, ())(alone, views)
-    found = Runner(model, model.runtime)(timelines, Views.of_requests(timelines, manifest, rows))
+    expected = outputs_of(Runner(model, model.runtime, ()), alone, views)
+    found = outputs_of(Runner(model, model.runtime), timelines, Views.of_requests(timelines, manifest, rows))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
@@ -73,13 +77,28 @@ def test_predictions_do_not_depend_on_how_many_are_made_at_once(architecture, mo
     np.testing.assert_allclose(Predictor(model).predict(timelines, rows), together, atol=1e-5)
 
 
-def test_vector_ends_in_the_mean_of_what_its_user_engaged_with():
+def test_interest_is_the_mean_of_the_items_that_its_query_finds():
     model, timelines = random_model(manifest_of()), made_up_timelines(0, [60, 9])
+    interests, searches = model.offline.interests, list(model.manifest.surfaces).index("query")
+    interests.queries.zero_(), interests.values.zero_(), interests.surfaces.fill_(-100)
+    interests.surfaces[searches, :, 0] = interests.surfaces[:, CLICKED, 1] = 0
     items = model.embeddings(tokenize(timelines.events, model.manifest)).item_EI
-    engaged = (timelines.click_times != NEVER) | np.asarray(pc.equal(timelines.events["surface"], "query"))
-    for user, vector in enumerate(Runner(model, model.offline)(timelines, Views.of_all(timelines, model.manifest))):
-        own = items[engaged & (timelines.owner == user)]
-        torch.testing.assert_close(vector[-items.shape[1] :], own.sum(0) / (len(own) + TASTE_PRIOR))
+    found = np.asarray(pc.equal(timelines.events["surface"], "query")), timelines.click_times != NEVER
+    outputs = outputs_of(Runner(model, model.offline), timelines, Views.of_all(timelines, model.manifest))
+    for user, output in enumerate(outputs):
+        own = [items[events & (timelines.owner == user)] for events in found]
+        expected = torch.cat([some.sum(0) / (len(some) + PRIOR_EVENTS) for some in own])
+        torch.testing.assert_close(output[model.manifest.size.state_width :], expected)
+
+
+def test_training_sees_vectors_of_every_age_from_the_lag_to_a_week_more():
+    model, ages = random_model(manifest_of()), []
+    hours = [{"user": "puid:1", "surface": "feed", "timestamp": START + hour * HOUR} for hour in range(24 * 20)]
+    timelines, rows = timelines_of(hours), np.arange(24 * 10, 24 * 20)
+    model.offline.register_forward_pre_hook(lambda _, given: ages.extend(rows - given[1].event[given[1].outputs]))
+    for seed in range(6):
+        ClickFinetuning(model).logits(timelines, rows, np.random.default_rng(seed))
+    assert set(ages) == set(range(2 * 24 + 1, 9 * 24 + 1))
 
 
 def known_clicks(timelines, cutoffs):
@@ -94,12 +113,12 @@ def test_tuned_attention_has_the_plain_models_gradients(part):
     _, tokens = Views.of_requests(timelines, model.manifest, rows).tokens()
     with torch.no_grad():
         inputs = model.embeddings.of_tokens(model.embeddings(tokenize(timelines.events, model.manifest)), tokens)
-    direction = torch.randn(len(rows), model.manifest.width)
+    direction = torch.randn(len(rows), model.manifest.size.output_width)
 
     def gradients():
         return torch.autograd.grad((encoder(inputs, tokens) * direction).mean(), list(encoder.parameters()))
 
     assert encoder.planner is plain_plan
     plain = gradients()
-    use_tuned_attention(encoder, torch.float32)
+    apply_tiled_attention(encoder, torch.float32)
     torch.testing.assert_close(gradients(), plain, atol=1e-5, rtol=1e-3)

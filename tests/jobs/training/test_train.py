@@ -64,7 +64,7 @@ def test_training_that_is_stopped_in_either_stage_resumes_to_the_same_weights(lo
         if steps[-1] in [("pre-training", 0, 3), ("fine-tuning", 0, 2), ("fine-tuning", 1, 1)]:
             raise OSError("killed")
 
-    monkeypatch.setattr("longhist.jobs.training.workspace.CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr("longhist.jobs.training.checkpoints.CHECKPOINT_SECONDS", 0)
     monkeypatch.setattr(Checkpoint, "save_if_due", save_then_die)
     for _ in range(3):
         logged.fail("train")
@@ -83,7 +83,7 @@ def test_training_that_outlasts_vacuum_after_resumes_on_its_own_timelines(logged
         raise OSError("killed")
 
     with monkeypatch.context() as patch:
-        patch.setattr("longhist.jobs.training.workspace.CHECKPOINT_SECONDS", 0)
+        patch.setattr("longhist.jobs.training.checkpoints.CHECKPOINT_SECONDS", 0)
         patch.setattr(Checkpoint, "save_if_due", save_then_die)
         project.fail("train")
     project.log("more.csv", crowd(50))
@@ -95,7 +95,7 @@ def test_training_that_outlasts_vacuum_after_resumes_on_its_own_timelines(logged
 
 def test_recomputing_activations_changes_no_weight(logged, first, monkeypatch):
     configure(logged)
-    monkeypatch.setattr("longhist.model.training.loop.KEPT_VALUES", 0)
+    monkeypatch.setattr("longhist.model.fast.apply.KEPT_VALUES", 0)
     assert checksums(logged, logged.run("train")) == checksums(logged, first)
 
 
@@ -115,7 +115,13 @@ def test_second_surface_is_fine_tuned_from_a_saved_pre_training(logged, first):
     "setting",
     [
         *(f'architecture = "{name}"' for name in ("ceiling", "runtime_only", "no_aware")),
-        *("recent_tokens = 200", "organic_events = false", "finetune_all_surfaces = true"),
+        *(
+            "recent_tokens = 200",
+            "as_published = true",
+            "offline_layers = 0\nruntime_layers = 0",
+            "organic_events = false",
+            "finetune_all_surfaces = true",
+        ),
     ],
 )
 def test_each_of_the_papers_variants_is_a_setting(logged, first, setting):
@@ -154,9 +160,33 @@ def test_two_processes_train_one_version_on_uneven_shares(logged, first):
 
 def test_logs_that_cannot_teach_are_refused_at_once(project):
     assert "`longhist ingest`" in project.fail("train")
-    project.log("1.csv", [event("1", when, clicked=1) for when in range(9)])
+    project.log("1.csv", [event("1", when, clicked=0) for when in range(9)])
     project.load()
-    assert "needs unclicked impressions" in project.fail("train")
+    assert "Map `clicked`" in project.fail("train")
     assert "inside the lag" in project.fail("train", "--until", datetime.now().astimezone(), exit_code=2)
-    project.file.write_text('[surfaces]\nfeed = "organic"')
-    assert 'No surface under [surfaces] is "ads"' in project.fail("train")
+    project.configure(model="vector_width = 16")
+    assert "need a vector of 72 numbers" in project.fail("train", exit_code=2)
+
+
+def test_width_depth_and_the_vectors_size_are_settings(project):
+    project.configure(model="width = 192\noffline_layers = 4\nvector_width = 256")
+    size = project.warehouse.models.manifest(project.new_model()).size
+    assert (size.width, size.heads, size.offline_layers, size.vector_width) == (192, 3, 4, 256)
+
+
+def test_train_says_how_long_it_will_take_and_that_the_log_is_too_small_for_the_size(logged):
+    configure(logged, "width = 192\npretrain_epochs = 0\nmax_training_tokens = 700")
+    result = logged.invoke("train", "--json")
+    assert "far too few for a model 192 wide" in result.stderr
+    assert 'Set size = "small"' in result.stderr
+    assert "training will take about" in result.stderr
+    assert 200 < json.loads(result.stdout)["tokens"] < 900
+    assert "too small to validate on" in json.loads(result.stdout)["summary"]
+
+
+def test_surface_that_pre_training_lacked_is_taken_in(logged):
+    configure(logged, "organic_events = false")
+    without = logged.run("train")["model_version"]
+    configure(logged)
+    manifest = logged.warehouse.models.manifest(logged.run("train", "--pretrained-by", without)["model_version"])
+    assert manifest.surfaces == {"feed": "ads", "shop": "ads", "query": "organic"}

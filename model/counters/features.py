@@ -1,0 +1,122 @@
+"""The counters that the head reads, for each pair of a user and a banner.
+
+Those of the long history come from the cached vector. Those of the recent events are counted on the spot, exactly.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from longhist.model.counters import table, totals
+from longhist.model.counters.population import CLICKS, ORGANIC, SHOWN, USERS, Statistics
+from longhist.model.counters.summary import Summary, shrunk
+from longhist.model.counters.totals import MARKS, TOKEN_BITS, TOKEN_MASK, Doubles
+from longhist.model.inputs.history import Ints
+from longhist.model.inputs.keys import kind_of
+from longhist.model.inputs.tokenizer import Floats
+from longhist.model.inputs.views import NO_GAP, Tokens
+from longhist.model.manifest import TOTALS
+
+LATEST_EVENTS = (20, 10, 5, 2, 1)
+"""A user's totals are taken over all the recent events, and over each of these numbers of them."""
+MINUTE = 60_000_000
+NEVER_ENGAGED = 1.5
+
+POPULATION_FEATURES, LIKENESS_FEATURES, RECENT_KEY_FEATURES = 5, 2, MARKS + 1
+RECENT_USER_FEATURES = (MARKS + 1) * (1 + len(LATEST_EVENTS)) + RECENT_KEY_FEATURES + 2
+PER_KEY = POPULATION_FEATURES + 2 * LIKENESS_FEATURES + table.FEATURES + RECENT_KEY_FEATURES
+PER_USER = TOTALS + RECENT_USER_FEATURES
+
+
+@dataclass(frozen=True)
+class Features:
+    of_users: Floats
+    of_keys: Floats
+    banner: Ints
+    """For each key, as is `kind`."""
+    kind: Ints
+
+
+class Recent:
+    """The events in the windows of a runtime pass, indexed by key."""
+
+    def __init__(self, statistics: Statistics, tokens: Tokens, reach: int) -> None:
+        self._statistics, self._tokens, self._windows = statistics, tokens, tokens.windows(reach)
+        items, keys = self._windows.items, statistics.keys
+        self._marks, self._request = totals.marks(statistics, tokens, items), tokens.event[tokens.outputs]
+        self._now = keys.times[self._request]
+        item, entry = statistics.entries(event := tokens.event[items])
+        key, item = np.r_[keys.values[entry], keys.context[event]], np.r_[item, np.arange(len(items))]
+        self._places = np.sort(key << TOKEN_BITS | item)
+        item = self._places & TOKEN_MASK
+        self._so_far, self._times = totals.running(self._marks[item]), np.r_[0, keys.times[event[item]]]
+        engaged = totals.is_engagement(tokens, items)[item]
+        self._last_engaged = np.r_[0, np.maximum.accumulate(engaged * np.arange(1, len(item) + 1))]
+        """For each number of places: how many there are up to the last engagement among them."""
+
+    def of_keys(self, view: Ints, keys: Ints) -> Doubles:
+        """Each key's totals in its view, and how long ago it was last engaged with."""
+        start, stop = (
+            np.searchsorted(self._places, keys << TOKEN_BITS | edge[view])
+            for edge in (self._windows.start, self._windows.stop)
+        )
+        last = self._last_engaged[stop]
+        age = np.where(last > start, _age(self._now[view] - self._times[last]), NEVER_ENGAGED)
+        counts = totals.scaled(self._so_far[stop] - self._so_far[start], self._statistics)
+        return np.column_stack([counts, age - NEVER_ENGAGED])
+
+    def of_users(self) -> Doubles:
+        start, stop, so_far = self._windows.start, self._windows.stop, totals.running(self._marks)
+        starts = np.stack([start, *(np.maximum(start, stop - events) for events in LATEST_EVENTS)], 1)
+        counts = (so_far[stop, None] - so_far[starts]).reshape(-1, MARKS)
+        latest = totals.scaled(counts, self._statistics).reshape(len(stop), -1)
+        times = np.r_[self._statistics.keys.times[self._tokens.event[self._windows.items]], 0]
+        spans = np.where(starts < stop[:, None], _age(self._now[:, None] - times[starts]), NEVER_ENGAGED)
+        on_this_page = self.of_keys(np.arange(len(stop)), self._statistics.keys.context[self._request])
+        gap = self._tokens.gap[self._tokens.outputs]
+        return np.column_stack([latest, 2 * spans - 1, on_this_page, gap / 10 - 1, gap == NO_GAP])
+
+    def factors(self) -> Doubles:
+        items, start, stop = self._windows.items, self._windows.start, self._windows.stop
+        return shrunk(totals.factor_sums(self._statistics, self._tokens, items, start, stop))
+
+
+def read(cached: Summary, recent: Recent | None, banners: Statistics, view: Ints) -> Features:
+    """`view` has each banner's user. With no recent events, their features are zeros."""
+    keys, banner = banners.keys.values, np.repeat(np.arange(len(view)), np.diff(banners.keys.offsets))
+    users = len(cached.totals)
+    of_users: list[Floats | Doubles] = [
+        cached.totals,
+        recent.of_users() if recent else np.zeros((users, RECENT_USER_FEATURES)),
+    ]
+    factors, user = banners.factors(banners.key_rows), view[banner]
+    of_keys: list[Floats | Doubles] = [
+        _of_population(banners),
+        table.read(cached.tables, user, keys),
+        _likeness(cached.factors, user, factors),
+        recent.of_keys(user, keys) if recent else np.zeros((len(keys), RECENT_KEY_FEATURES)),
+        _likeness(recent.factors(), user, factors) if recent else np.zeros((len(keys), LIKENESS_FEATURES)),
+    ]
+    of_user, of_key = (np.concatenate(columns, 1, dtype=np.float32) for columns in (of_users, of_keys))
+    return Features(of_user, of_key, banner, kind_of(keys))
+
+
+def _of_population(banners: Statistics) -> Floats:
+    """How common each key is, how much it is clicked, and how often those who engage with it come back."""
+    counts, rate = banners.counts(banners.key_rows), banners.click_rates(banners.key_rows)
+    mean = banners.population.mean_click_rate
+    odds = np.log(rate / (1 - rate) * ((1 - mean) / mean))
+    repeats = np.log((counts[:, CLICKS] + counts[:, ORGANIC] + 1.5) / (counts[:, USERS] + 1))
+    return np.column_stack([np.log1p(counts[:, [SHOWN, CLICKS, ORGANIC]]) / 3 - 1, odds, repeats])
+
+
+def _likeness(of_users: Floats | Doubles, user: Ints, of_keys: Floats) -> Floats:
+    """Between factors: how much users like this one engage with each key, with and without the user's own volume."""
+    users = of_users.astype(np.float32)
+    dots = np.einsum("nf,nf->n", users[user], of_keys)
+    return np.stack([np.arcsinh(dots), 4 * dots / (np.linalg.norm(users, axis=1)[user] + 0.01)], 1)
+
+
+def _age(micros: Ints) -> Doubles:
+    """0 for now, and about 1.3 for a year ago."""
+    return np.asarray(np.log1p(micros.clip(0) / MINUTE) / 10)

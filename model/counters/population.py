@@ -1,0 +1,106 @@
+"""What all users' events say of each key: its counts, and its place in a factorisation.
+
+A statistic that includes a user's own clicks predicts those clicks too well, and a model trained on it would trust it
+too much. So users are split into folds, and training reads for each user the statistics of the other folds.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+from safetensors.numpy import load_file, save_file
+
+from longhist.model.inputs.history import Ints
+from longhist.model.inputs.keys import Keys, identities
+from longhist.model.inputs.tokenizer import Floats, spans, stable_hash
+
+FOLDS = 8
+SHOWN, CLICKS, ORGANIC, USERS = range(4)
+"""The columns of the counts. `USERS` is how many users engaged with the key."""
+PRIOR_IMPRESSIONS = 4
+"""A key's click rate is drawn towards everyone's as if by this many more impressions."""
+
+
+@dataclass(frozen=True)
+class Population:
+    """Tables by fold and key. Fold 0 has all users, and is the only one that is saved. Fold `f` leaves out its own."""
+
+    keys: Ints
+    """Sorted. The last is greater than any real key, and its row of zeros stands for every key that is not here."""
+    counts: Floats
+    factors: Floats
+    mean_click_rate: float
+
+    @classmethod
+    def empty(cls, factors: int) -> Self:
+        keys = np.array([np.iinfo(np.int64).max])
+        return cls(keys, np.zeros((1, 1, USERS + 1), np.float32), np.zeros((1, 1, factors), np.float32), 0.5)
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        saved = load_file(file)
+        return cls(saved["keys"], saved["counts"], saved["factors"], saved["mean_click_rate"].item())
+
+    def write(self, file: Path) -> None:
+        rate = np.array([self.mean_click_rate])
+        save_file(
+            {"keys": self.keys, "counts": self.counts[:1], "factors": self.factors[:1], "mean_click_rate": rate}, file
+        )
+
+    def rows(self, keys: Ints) -> Ints:
+        rows = np.searchsorted(self.keys, keys)
+        return np.where(self.keys[rows] == keys, rows, len(self.keys) - 1)
+
+    def statistics(self, keys: Keys, folds: Ints | int = 0) -> "Statistics":
+        first_row = np.broadcast_to(folds, len(keys.context)) * len(self.keys)
+        key_rows = np.repeat(first_row, np.diff(keys.offsets)) + self.rows(keys.values)
+        return Statistics(keys, self, key_rows, first_row + self.rows(identities(keys)))
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """Some events' keys, and where the population has them: rows of its tables, with the folds laid end to end."""
+
+    keys: Keys
+    population: Population
+    key_rows: Ints
+    item_rows: Ints
+    """For each event."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Statistics"]) -> "Statistics":
+        def column(path: str) -> Ints:
+            return np.concatenate(list(map(attrgetter(path), parts)))
+
+        offsets = np.cumsum(np.concatenate([[0], *(np.diff(part.keys.offsets) for part in parts)]))
+        keys = Keys(offsets, column("keys.values"), column("keys.context"), column("keys.times"))
+        return cls(keys, parts[0].population, column("key_rows"), column("item_rows"))
+
+    def counts(self, rows: Ints) -> Floats:
+        return np.take(self.population.counts.reshape(-1, USERS + 1), rows, 0)
+
+    def factors(self, rows: Ints) -> Floats:
+        folds, keys, rank = self.population.factors.shape
+        return np.take(self.population.factors.reshape(folds * keys, rank), rows, 0)
+
+    def click_rates(self, rows: Ints) -> Floats:
+        counts, prior = self.counts(rows), np.float32(PRIOR_IMPRESSIONS * self.population.mean_click_rate)
+        return (counts[:, CLICKS] + prior) / (counts[:, SHOWN] + PRIOR_IMPRESSIONS)
+
+    def entries(self, events: Ints) -> tuple[Ints, Ints]:
+        """The keys of some events, end to end: for each, which of `events` it is of, and its place in `keys.values`."""
+        return spans(self.keys.offsets[events], self.keys.offsets[events + 1])
+
+    def take(self, events: Ints) -> "Statistics":
+        event, entry = self.entries(events)
+        offsets = np.searchsorted(event, np.arange(len(events) + 1))
+        keys = Keys(offsets, self.keys.values[entry], self.keys.context[events], self.keys.times[events])
+        return Statistics(keys, self.population, self.key_rows[entry], self.item_rows[events])
+
+
+def folds_of(users: pa.Array) -> Ints:
+    return 1 + stable_hash(users) % FOLDS

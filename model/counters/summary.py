@@ -1,0 +1,49 @@
+"""The part of a cached vector that follows the offline encoder's output.
+
+factors   the sum of the factors of the items engaged with, over the root of its length
+totals    impressions, engagements, click rate and surprise: of the history, and of its newest quarter
+slots     engagement counts by key: see `table.py`
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longhist.model.counters import table, totals
+from longhist.model.counters.population import Statistics
+from longhist.model.inputs.tokenizer import Floats
+from longhist.model.inputs.views import Tokens
+from longhist.model.manifest import TOTALS, Size
+
+
+@dataclass(frozen=True)
+class Summary:
+    factors: Floats
+    totals: Floats
+    tables: NDArray[np.float16]
+
+
+def write(statistics: Statistics, tokens: Tokens, size: Size) -> Floats:
+    """For each view of an offline pass."""
+    distinct, view = np.unique(tokens.outputs, return_inverse=True)
+    windows = replace(tokens, outputs=distinct).windows(size.max_tokens)
+    columns: list[NDArray[np.floating]] = [
+        shrunk(totals.factor_sums(statistics, tokens, windows.items, windows.start, windows.stop))
+    ]
+    if size.counter_slots:
+        so_far = totals.running(totals.marks(statistics, tokens, windows.items))
+        for start in (windows.start, table.newest_quarter(windows)):
+            columns.append(totals.scaled(so_far[windows.stop] - so_far[start], statistics))
+        columns.append(table.write(statistics, tokens, windows, size.counter_slots))
+    return np.concatenate(columns, 1, dtype=np.float32)[view]
+
+
+def parts(written: Floats, size: Size) -> Summary:
+    factors, overall, slots = np.split(written, [size.factors, size.factors + TOTALS], 1)
+    return Summary(factors, overall, slots.astype(np.float16, order="C"))
+
+
+def shrunk(sums: totals.Doubles) -> totals.Doubles:
+    """A history a hundred times as long gives a vector only ten times as large."""
+    return np.asarray(sums / np.sqrt(np.linalg.norm(sums, axis=1, keepdims=True) + 1))

@@ -1,0 +1,51 @@
+"""Running totals over a pass's tokens, from which any window's counts are one subtraction."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longhist.model.counters.population import Statistics
+from longhist.model.inputs.history import Ints
+from longhist.model.inputs.views import CLICKED, ORGANIC, Tokens
+
+Doubles = NDArray[np.float64]
+
+TOKEN_BITS = 26
+"""A key above a token's number makes one integer, so one sort puts each key's tokens together and in order."""
+TOKEN_MASK = (1 << TOKEN_BITS) - 1
+MARKS = 4
+
+
+def marks(statistics: Statistics, tokens: Tokens, items: Ints) -> Doubles:
+    """What each of the tokens `items` counts for: an impression, a click, an organic event, and a surprise.
+
+    The surprise is the click minus the item's click rate. It tells a user who clicks much from one shown good ads.
+    """
+    role = tokens.role[items]
+    is_ad, clicked = role != ORGANIC, role == CLICKED
+    surprise = is_ad * (clicked - statistics.click_rates(statistics.item_rows[tokens.event[items]]))
+    return np.stack([is_ad, clicked, ~is_ad, surprise], 1, dtype=np.float64)
+
+
+def is_engagement(tokens: Tokens, items: Ints) -> NDArray[np.bool_]:
+    return np.asarray((tokens.role[items] == ORGANIC) | (tokens.role[items] == CLICKED))
+
+
+def running(values: NDArray[np.floating]) -> Doubles:
+    """Row `i` is the sum of the first `i` rows."""
+    totals = np.zeros((len(values) + 1, values.shape[1]))
+    np.cumsum(values, 0, out=totals[1:], dtype=np.float64)
+    return totals
+
+
+def factor_sums(statistics: Statistics, tokens: Tokens, items: Ints, start: Ints, stop: Ints) -> Doubles:
+    """For each range of `items`, the sum of the factors of those that were engaged with."""
+    engaged = np.flatnonzero(is_engagement(tokens, items))
+    totals = running(statistics.factors(statistics.item_rows[tokens.event[items[engaged]]]))
+    return totals[np.searchsorted(engaged, stop)] - totals[np.searchsorted(engaged, start)]
+
+
+def scaled(counts: Doubles, statistics: Statistics) -> Doubles:
+    """Sums of marks as a network can read them: two sizes and two rates, each of about 1, and 0 for no events."""
+    (shown, clicks, organic, surprise), mean_click_rate = counts.T, statistics.population.mean_click_rate
+    rate = (clicks + 2 * mean_click_rate) / (shown + 2) - mean_click_rate
+    return np.stack([np.log1p(shown) / 2, np.log1p(clicks + organic) / 2, 3 * rate, 3 * surprise / (shown + 4)], 1)

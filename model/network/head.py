@@ -1,0 +1,50 @@
+"""What counters add to the towers' logit.
+
+An inner product can tell that a user likes cereal, but not that they bought this very box four times. The head reads
+the counters of each of a banner's keys with one small network, pools the results by kind of key, and weighs them
+beside the user's totals and the banner's likeness to their interests. It knows no key by name, so it has nothing to
+learn by heart, and it serves a new item as well as an old one.
+"""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from longhist.model.counters import features
+from longhist.model.inputs.history import Ints
+from longhist.model.inputs.keys import KINDS
+from longhist.model.manifest import Size
+
+HIDDEN, POOLED = 48, 16
+
+
+class CounterHead(nn.Module):
+    def __init__(self, size: Size) -> None:
+        super().__init__()
+        self.key = nn.Linear(features.PER_KEY, HIDDEN)
+        self.kinds = nn.Parameter(0.3 * torch.randn(KINDS, HIDDEN))
+        self.user = nn.Linear(features.PER_USER, HIDDEN, bias=False)
+        self.pool = nn.Linear(HIDDEN, POOLED)
+        self.likeness = nn.Parameter(torch.eye(size.input_width))
+        width = KINDS * POOLED + features.PER_USER + 2 * size.interests
+        self.mlp = nn.Sequential(nn.Linear(width, 64), nn.GELU(), nn.Linear(64, 1))
+        self.direct = nn.Linear(width, 1, bias=False)
+
+    def forward(self, counters: features.Features, view: Ints, interests_VHI: Tensor, items_BI: Tensor) -> Tensor:
+        tensor = partial(torch.as_tensor, device=items_BI.device)
+        users_VU, view_B = tensor(counters.of_users), tensor(view)
+        hidden_NH = self.key(tensor(counters.of_keys)) + F.embedding(tensor(counters.kind), self.kinds)
+        hidden_NH = F.gelu(hidden_NH + F.embedding(tensor(view[counters.banner]), self.user(users_VU)))
+
+        # A long title weighs as much as a short one.
+        bag = counters.banner * KINDS + counters.kind
+        read_NP = self.pool(hidden_NH).float() * tensor((np.bincount(bag)[bag, None] ** -0.5).astype(np.float32))
+        pooled_BP = read_NP.new_zeros(len(view) * KINDS, POOLED).index_add_(0, tensor(bag), read_NP)
+
+        interests_BHI = F.normalize(interests_VHI @ self.likeness, dim=2).index_select(0, view_B)
+        cosines_BH = (interests_BHI * F.normalize(items_BI @ self.likeness)[:, None]).sum(2)
+        inputs_BX = torch.cat([pooled_BP.view(len(view), KINDS * POOLED), users_VU[view_B], 3 * cosines_BH.float()], 1)
+        return torch.add(self.mlp(inputs_BX), self.direct(inputs_BX))[:, 0].float()
