@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from longhist.jobs.warehouse import Warehouse
+from longhist.model.manifest import Validation
 
 
 @dataclass(frozen=True)
@@ -14,11 +15,14 @@ class ModelRow:
     trained_until: datetime | None
     target_surface: str | None
     width: int
+    validation: Validation | None
 
     def __str__(self) -> str:
         training = "untrained"
         if self.trained_until:
-            training = f"trained on {self.target_surface} until {self.trained_until:%F %R}"
+            training = f"trained on {self.target_surface or 'organic events'} until {self.trained_until:%F %R}"
+        if self.validation:
+            training += f"; {self.validation}"
         return f"{self.model_version}  {self.state:<8}  {self.width:>5} wide  {training}"
 
 
@@ -43,6 +47,7 @@ def models(warehouse: Warehouse) -> ModelsReport:
             trained_until=manifest.trained_until,
             target_surface=manifest.target_surface,
             width=manifest.width,
+            validation=manifest.validation,
         )
         for manifest in warehouse.models.all()
     ]

@@ -45,7 +45,7 @@ class Candidates:
     def joined(parts: Sequence["Candidates"]) -> "Candidates":
         """Some parts of one model version, end to end."""
         (version,) = {part.model_version for part in parts}
-        return Candidates(torch.cat([part.vectors for part in parts]), version)
+        return Candidates(Banners.joined([part.banners for part in parts]), version)
 
     def __len__(self) -> int:
         return len(self.banners)

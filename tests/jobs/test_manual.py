@@ -19,7 +19,7 @@ def test_walk_through_ends_in_a_vector(project, monkeypatch, capsys):
     assert project.load()["accepted"] == 3
     project.serve()
     exec(block("first-vector.md", "python"))
-    assert capsys.readouterr().out.startswith("(64,) 2 days")
+    assert capsys.readouterr().out.startswith("(1024,) 2 days")
 
     monkeypatch.chdir(project.folder)
     exec(block("storage.md", "python"))
