@@ -22,6 +22,7 @@ SEED_FORMAT = 1
 SEED_MAGIC = b"LR"
 SEED_HEADER = struct.Struct("<2sBxqq")  # magic, format, version of the timelines, time of the oldest event
 MAX_EVENT_BYTES = 65_536
+MAX_FLOAT32 = float(np.finfo(np.float32).max)
 MICROS_IN_1980 = 315_532_800_000_000
 
 _to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
@@ -126,6 +127,12 @@ def _position(value: Any) -> int:
     return int(float(value))
 
 
+def _float32(value: Any) -> float:
+    if not abs(float(value)) <= MAX_FLOAT32:
+        raise ValueError("it is not a list of finite numbers")
+    return float(value)
+
+
 def read_features(value: Any) -> list[object]:
     """A list of features, or the text of just one."""
     if isinstance(value, str) and not value.lstrip(" ").startswith("["):
@@ -149,5 +156,5 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
     **dict.fromkeys(["context_features", "item_features"], read_features),
     "clicked": _flag,
     "position": _position,
-    "text_embedding": _list_of(float),
+    "text_embedding": _list_of(_float32),
 }

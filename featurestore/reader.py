@@ -52,7 +52,7 @@ class VectorStore:
 
     def recent(self, user: str) -> list[Event]:
         """What `Scorer.score` takes as `recent_events`: the newest in the timelines, and then the live ones."""
-        return self._drive(self._recent.read(user), self._connection.run)
+        return self.get_with_recent(user)[1]
 
     def get_with_recent(self, user: str, model_version: str | None = None) -> tuple[UserVector | None, list[Event]]:
         """`get` and `recent`, in one round trip."""
@@ -107,7 +107,7 @@ class AsyncVectorStore:
         return await self._drive(self._recent.record(user, events), self._connection.run)
 
     async def recent(self, user: str) -> list[Event]:
-        return await self._drive(self._recent.read(user), self._connection.run)
+        return (await self.get_with_recent(user))[1]
 
     async def get_with_recent(
         self, user: str, model_version: str | None = None

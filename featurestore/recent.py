@@ -43,20 +43,17 @@ class RecentEvents:
                 return added
         raise self._unavailable()
 
-    def read(self, user: str) -> Commands[list[Event]]:
-        name = digest(canonical_user(user))
-        return self._events(name, *(yield self._reads(name)))
-
     def read_beside(self, user: str, lookup: Steps[T]) -> Commands[tuple[T, list[Event]]]:
-        """The events travel in the first round trip of `lookup`."""
+        """The events travel in the first round trip of `lookup`, which also notices an old snapshot."""
         name = digest(canonical_user(user))
         *values, live, seed, covered = yield _gets(next(lookup)) + self._reads(name)
+        events = self._events(name, live, seed, covered)
         try:
             while True:
                 request = lookup.send(values)
                 values = yield request if isinstance(request, str) else _gets(request)
         except StopIteration as done:
-            return done.value, self._events(name, live, seed, covered)
+            return done.value, events
 
     def _reads(self, user: bytes) -> list[Command]:
         # `publish` writes a seed, and then removes the live events that it holds. Read in this order, none is missed.

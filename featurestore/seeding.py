@@ -46,6 +46,11 @@ class RecentWriter:
         """Whether every `recent` can be answered."""
         return all(self._connection.fetch([self._keys.seeding(partition, "covered") for partition in PARTITIONS]))
 
+    def evictions(self) -> list[str]:
+        """It changes whenever a server evicts a key, which may have been a seed."""
+        servers = self._connection.servers([self._keys.state(partition) for partition in PARTITIONS])
+        return sorted({f"{s.stamp.run_id} {s.stamp.evicted_keys}" for s in servers if s.stamp.evicted_keys})
+
     def begin(self, shard: tuple[int, int], events: int, surfaces: Iterable[str]) -> "Seeding":
         """Start taking live events on these surfaces, beside seeds of at most `events` each."""
         kept = {"keep": events * LIVE_PER_SEEDED, "expiry": str(self._claim.expiry_ms)}

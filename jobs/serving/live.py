@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
@@ -19,6 +20,8 @@ from longhist.model.manifest import Manifest
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 2.0
+RETRY_FACTOR = 20
+"""A load that failed is tried again after this many times what it took, which leaves the worker time to score."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class LiveScorer:
 
     def __init__(self, config: Config, *, device: str = "cpu", poll_seconds: float = POLL_SECONDS) -> None:
         self._warehouse, self._device, self._poll_seconds = Warehouse(config), device, poll_seconds
-        self._stopped = threading.Event()
+        self._stopped, self._failures = threading.Event(), dict[str, tuple[float, str]]()
         self._thread = threading.Thread(target=self._follow, name="follow-rollout", daemon=True)
         self.versions = Versions()
         """Replaced whole, so read it once for each request."""
@@ -92,12 +95,26 @@ class LiveScorer:
         """An export that was written again, with newer catalogs, is loaded again."""
         loaded = self.versions.served.get(version)
         if loaded is None or loaded.manifest != self._warehouse.exports.manifest(version):
-            loaded = _load(Exports(self._warehouse.uri), version, self._device)
+            loaded = self._load(version)
             self.versions = replace(self.versions, served={**self.versions.served, version: loaded})
             log.info("%s is loaded", version)
         if is_live and self.versions.live is not loaded:
             self.versions = replace(self.versions, live=loaded)
             log.info("%s is live", version)
+
+    def _load(self, version: str) -> Loaded:
+        start, exports = time.monotonic(), Exports(self._warehouse.uri)
+        retry_at, problem = self._failures.get(version, (start, ""))
+        if start < retry_at:
+            raise JobError(problem)
+        try:
+            folder = exports.folder(version)
+            scorer, manifest = Scorer.load(folder, device=self._device), Manifest.read(folder)
+            _warm(scorer, manifest)
+        except Exception as error:
+            self._failures[version] = start + min(RETRY_FACTOR * (time.monotonic() - start), 300), str(error)
+            raise
+        return Loaded(manifest, scorer, CandidateCache(scorer), exports)
 
 
 @contextlib.contextmanager
@@ -106,13 +123,6 @@ def _noting_failure(problems: list[str]) -> Iterator[None]:
         yield
     except Exception as error:  # whatever it was, scoring goes on, and the next poll tries again
         problems.append(str(error))
-
-
-def _load(exports: Exports, version: str, device: str) -> Loaded:
-    folder = exports.folder(version)
-    scorer, manifest = Scorer.load(folder, device=device), Manifest.read(folder)
-    _warm(scorer, manifest)
-    return Loaded(manifest, scorer, CandidateCache(scorer), exports)
 
 
 def _warm(scorer: Scorer, manifest: Manifest) -> None:

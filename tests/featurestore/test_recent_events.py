@@ -17,6 +17,7 @@ from longhist.featurestore import (
     IncompletePublicationError,
     RecentEventsUnavailableError,
     VectorStore,
+    VersionUnavailableError,
     digest,
 )
 from longhist.featurestore.events import pack_seed
@@ -39,6 +40,12 @@ def seed(writer, times=(1, 2), *, users=(USER,), version=1, everyone=1, shard=(0
     written = seeding.write({digest(user): seed_of(times, version) for user in users}, superseded or {})
     seeding.finish(Progress(version, "", everyone, seeding.began_at))
     return written
+
+
+@pytest.fixture
+def writer(writer):
+    publish(writer, [USER])
+    return writer
 
 
 def times_of(events):
@@ -83,7 +90,6 @@ def test_events_come_with_the_vector_under_the_documented_permissions(start, top
 
 
 def test_vector_and_events_take_one_round_trip_and_so_does_recording(writer, store, raw):
-    publish(writer, [USER])
     seed(writer)
     store.get(USER)
     for call in (lambda: store.get_with_recent(USER), lambda: store.record(USER, [seen(3), seen(4)])):
@@ -93,7 +99,6 @@ def test_vector_and_events_take_one_round_trip_and_so_does_recording(writer, sto
 
 
 def test_unseeded_or_emptied_redis_raises_and_stores_nothing(writer, store, raw):
-    publish(writer, [USER])
     for lose in (lambda: None, lambda: (seed(writer), writer.recent.switch_off()), raw.flushall):
         lose()
         for call in (lambda: store.recent(USER), lambda: store.record(USER, [seen(3)])):
@@ -167,6 +172,7 @@ def test_every_key_expires(writer, store, raw):
         ({"item_id": {"id": 1}}, "item_id cannot be read"),
         ({"item_features": "[unclosed"}, "item_features cannot be read"),
         ({"text_embedding": [[1.0]]}, "text_embedding cannot be read"),
+        ({"text_embedding": [1e39]}, "text_embedding cannot be read"),
         ({"text": "x" * 70_000}, "limit is 65,536"),
     ],
 )
@@ -186,3 +192,16 @@ def test_seed_is_laid_out_as_documented_and_damage_is_noticed(writer, store, raw
     raw.setrange(key, 30, bytes([held[30] ^ 1]))
     with pytest.raises(DamagedRecordError):
         store.recent(USER)
+
+
+def test_old_snapshot_does_not_bring_back_an_erased_users_events(start):
+    server = start()
+    with serving(server.url) as writer, VectorStore.from_url(server.url, timeout=10) as store:
+        publish(writer, [USER])
+        seed(writer)
+        server.client.save()
+        writer.erase([digest(USER)], CUTOFF + DAY)
+        server.kill()
+        server.start()
+        with pytest.raises(VersionUnavailableError, match="snapshot"):
+            store.recent(USER)

@@ -1,13 +1,20 @@
 """Recent events, from the logs to the ranker."""
 
+import json
+from dataclasses import replace
+
 import pytest
+from made_up_events import manifest_of, random_model
+from processes import eventually
 from project import crowd, day, event
+from redis_servers import Server
 
 from longhist.featurestore import RecentEventsUnavailableError
 from longhist.jobs.config import load_config
 from longhist.jobs.errors import JobError
 from longhist.jobs.redis_connection import connect
 from longhist.jobs.refresh.seed import bytes_needed, seed_recent_events
+from longhist.model import weights
 
 ON = "recent_events = true"
 
@@ -87,3 +94,34 @@ def test_shards_seed_everyone_between_them_in_about_the_room_that_was_foreseen(p
     assert len(project.store.recent("puid:u0")) == 40
     used = sum(map(client.memory_usage, client.keys("*:_seed:" + "?" * 32)))
     assert used <= foreseen <= 1.5 * used
+
+
+def test_seed_leaves_out_the_embeddings_that_the_scorer_has_in_its_catalog(project):
+    project.configure('[sources.log]\npath = "logs"\ncatalog = { path = "items.jsonl" }', redis=ON)
+    (project.folder / "items.jsonl").write_text('{"item_id": "listed", "text_embedding": [1, 0.1]}\n')
+    own = {"text_embedding": [0.5, 1]}
+    rows = [event("a", 1, "listed"), event("a", 2, "listed", **own), event("a", 3, "other", **own), event("a", 4)]
+    project.put("1.jsonl", "\n".join(map(json.dumps, rows)))
+    project.load()
+    manifest = replace(manifest_of(text_width=2), surfaces=load_config(project.file).surfaces)
+    weights.save(random_model(manifest), manifest, project.folder / "model")
+    project.run("promote", project.warehouse.models.add(project.folder / "model").model_version, "--force")
+    assert [row.get("text_embedding") for row in project.store.recent("puid:a")] == [None, [0.5, 1], [0.5, 1], None]
+
+
+def test_everyone_is_seeded_again_after_an_eviction(project, tmp_path):
+    server = Server(tmp_path)
+    try:
+        project.redis_url = server.url
+        project.configure(redis=ON)
+        project.log("1.csv", crowd(3))
+        project.load()
+        project.serve()
+        server.client.set("another's", "x" * 500_000, ex=60)  # the first to go, by its short expiry
+        limit = server.client.info("memory")["used_memory"] - 100_000
+        server.client.config_set("maxmemory-policy", "volatile-ttl", "maxmemory", limit)
+        eventually(lambda: server.client.info("stats")["evicted_keys"])
+        server.client.config_set("maxmemory", 0)
+        assert [seed(project), seed(project)] == [3, 0]
+    finally:
+        server.kill()
