@@ -1,4 +1,4 @@
-"""A warehouse's hold on a name in Redis. Every script that changes something checks it first."""
+"""Running scripts as one warehouse. Each script first checks that the keys under the name are that warehouse's."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from longhist.featurestore.keys import Keys
 from longhist.featurestore.scripts import script
 
 AGAIN = "Run `longhist publish` again."
-OBJECTIONS: dict[bytes, tuple[type[StoreError], str]] = {
+REFUSALS: dict[bytes, tuple[type[StoreError], str]] = {
     b"foreign": (
         ForeignKeysError,
         'The keys under "{name}" in Redis belong to another warehouse. Give this project another `name` or another '
@@ -33,6 +33,8 @@ OBJECTIONS: dict[bytes, tuple[type[StoreError], str]] = {
 
 @dataclass(frozen=True)
 class Claim:
+    """The connection, the keys, and the id of the warehouse that claims them."""
+
     connection: Connection
     keys: Keys
     warehouse: str
@@ -54,12 +56,13 @@ class Claim:
         return script(name, [state, *keys], self.warehouse, *arguments, even_when_full=even_when_full)
 
     def run(self, scripts: Sequence[Command], version: str = "") -> list[Any]:
+        """A script that refuses replies with a list, which holds a key of `REFUSALS`."""
         replies = self.connection.run(scripts)
         for reply in replies:
             if isinstance(reply, list):
-                raise self.objection(reply[0], version)
+                raise self.error_for(reply[0], version)
         return replies
 
-    def objection(self, why: bytes, version: str = "") -> StoreError:
-        error, message = OBJECTIONS[why]
+    def error_for(self, why: bytes, version: str = "") -> StoreError:
+        error, message = REFUSALS[why]
         return error(message.format(name=self.keys.name, version=version))

@@ -44,7 +44,7 @@ class ClickQueue:
         return Backlog(users, timedelta(microseconds=max(0, now - float(first[1]))))
 
     def take(self, limit: int = 100_000) -> dict[str, bytes]:
-        """The users who have waited longest, each with a mark of their latest click. Nobody is removed."""
+        """The users who have waited longest, each with a number that their next click raises. Nobody is removed."""
         users = self._connection.run([("ZRANGE", self._pending, "-inf", "+inf", "BYSCORE", "LIMIT", 0, limit)])[0]
         starts = range(0, len(users), USERS_PER_COMMAND)
         replies = self._connection.run([("HMGET", self._marks, *users[at : at + USERS_PER_COMMAND]) for at in starts])
@@ -63,10 +63,10 @@ class ClickQueue:
         return self.settle(dict.fromkeys(users, b"*"))
 
     @contextlib.contextmanager
-    def lease(self, lapse: timedelta = timedelta(seconds=15)) -> Iterator[None]:
-        """Keep the trigger quiet while a refresh runs. It is no lock: two refreshes at once are safe.
+    def lease(self, ttl: timedelta = timedelta(seconds=15)) -> Iterator[None]:
+        """Stop the trigger from starting runs while this one lasts. It is not a lock: two refreshes at once are safe.
 
-        A run that ends well gives the lease up. That of a run that fails or dies lapses, which paces the retries.
+        A run that succeeds releases the lease. After a failure it is left to expire, which spaces out the retries.
         """
         holder, ended = secrets.token_hex(8), threading.Event()
 
@@ -74,11 +74,11 @@ class ClickQueue:
             self._connection.run([script("hold", [self._lease], holder, milliseconds, even_when_full=True)])
 
         def keep_holding() -> None:
-            while not ended.wait(lapse.total_seconds() / 3):
+            while not ended.wait(ttl.total_seconds() / 3):
                 with contextlib.suppress(StoreError):  # the refresh will meet the same failure, and report it
-                    hold(lapse // MILLISECOND)
+                    hold(ttl // MILLISECOND)
 
-        hold(lapse // MILLISECOND)
+        hold(ttl // MILLISECOND)
         heartbeat = threading.Thread(target=keep_holding, daemon=True)
         heartbeat.start()
         try:
@@ -96,13 +96,13 @@ class ClickWatch:
         self._connection = AsyncConnection(url, timeout=5)
         self._keys = Keys(name)
 
-    async def take_lease(self, lapse: timedelta = timedelta(seconds=60)) -> int:
+    async def take_lease(self, ttl: timedelta = timedelta(seconds=60)) -> int:
         """If users are pending and the lease is free, take it and return their number: start a run. Otherwise 0.
 
-        The run takes the lease over. If none has started within `lapse`, the lease is free again.
+        The run takes the lease over. If none has started within `ttl`, the lease is free again.
         """
         keys = [self._keys.clicks("pending"), self._keys.clicks("lease")]
-        return int(await self._connection.call(*script("wake", keys, lapse // MILLISECOND)))
+        return int(await self._connection.call(*script("wake", keys, ttl // MILLISECOND)))
 
     async def __aenter__(self) -> Self:
         return self

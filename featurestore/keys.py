@@ -1,7 +1,7 @@
 """Where things are in Redis. docs/redis.md is the specification.
 
 Users fall into 256 partitions. A partition's keys share a hash tag, and so a cluster slot, with a copy of the state:
-one script can check the state and write many records, and whatever empties a node takes that node's state with it.
+one script can check the state and write many records, and a node that loses its records loses its state too.
 """
 
 import hashlib
@@ -19,7 +19,7 @@ Digests = Sequence[bytes] | NDArray[np.generic]
 
 
 def digest(user: str) -> bytes:
-    """The name that a user such as `puid:42` goes by in Redis and among erasures."""
+    """The hash that stands for a user such as `puid:42` in Redis's keys and in the erasures table."""
     return hashlib.sha256(str.encode(user)).digest()[:DIGEST_BYTES]
 
 
@@ -32,7 +32,7 @@ def digest_rows(digests: Digests) -> NDArray[np.uint8]:
 
 
 def checked_name(name: str) -> str:
-    """A store's name or a model version: it must not be able to choose a slot, or to match as a pattern."""
+    """A store's name or a model version: it must hold no hash tag and no glob character."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._+-]*", name):
         raise ValueError(f"{name!r} cannot be part of a Redis key. Use letters, digits, '.', '_', '+' and '-'.")
     return name

@@ -62,7 +62,7 @@ class VersionWriter:
 
     def __init__(self, claim: Claim, version: str, width: int) -> None:
         self._claim, self._version, self._width = claim, version, width
-        self._name = secrets.token_hex(8)
+        self._id = secrets.token_hex(8)
 
     def write(
         self,
@@ -102,7 +102,7 @@ class VersionWriter:
         return self._send(digest_rows(digests), fields, np.empty((len(digests), 0), HALF))
 
     def erase(self, digests: Digests, erased_at: ArrayLike) -> Outcomes:
-        """The same at the time of an erasure, whatever the lag, so that a publish under way loses to it."""
+        """Write tombstones whose cutoff is the erasure's time, so that a publish under way cannot replace them."""
         fields = fields_of(len(digests), Kind.ERASED, cutoff=erased_at, timelines_version=LAST_TIMELINES_VERSION)
         return self._send(digest_rows(digests), fields, np.empty((len(digests), 0), HALF), even_when_full=True)
 
@@ -117,29 +117,33 @@ class VersionWriter:
         outcomes = np.full(len(users), Outcome.NOT_FINITE, np.uint8)
 
         def send(share: NDArray[np.intp]) -> None:
-            for rows, spans in _trips(users, share, USERS_PER_SCRIPT):
+            for rows, spans in _round_trips(users, share, USERS_PER_SCRIPT):
                 names = keys.records(version, users[rows])
                 records = pack(fields[rows], None if halves is None else halves[rows])
                 scripts = []
                 for partition, span in spans:
-                    touched = [keys.covered(version, partition), keys.progress(version, partition, self._name)]
+                    touched = [
+                        keys.covered(version, partition),
+                        keys.progress(version, partition, self._id),
+                    ]
                     touched += names[span]
                     arguments: Command = (version, claim.expiry_ms, self._next_step(partition), *records[span])
                     scripts.append(claim.script("write", partition, touched, *arguments, even_when_full=even_when_full))
                 outcomes[rows] = np.frombuffer(b"".join(claim.run(scripts, version)), np.uint8)
 
-        sound = np.arange(len(users)) if halves is None else np.flatnonzero(_finite(halves))
-        shares = min(8, len(sound) // 1000 + 1)
+        finite_rows = np.arange(len(users)) if halves is None else np.flatnonzero(_finite(halves))
+        shares = min(8, len(finite_rows) // 1000 + 1)
         # One thread packs while Redis works for the other. A partition is in one share, so its steps stay in order.
         with ThreadPoolExecutor(2) as threads:
-            list(threads.map(send, [sound[users[sound, 0] % shares == share] for share in range(shares)]))
-        self._sent(users, outcomes)
+            list(threads.map(send, [finite_rows[users[finite_rows, 0] % shares == share] for share in range(shares)]))
+        self._record_sent(users, outcomes)
         return outcomes
 
     def _next_step(self, partition: int) -> int:
+        """A publication numbers its scripts in each partition, so that Redis can tell if it has lost one."""
         return 0
 
-    def _sent(self, users: NDArray[np.uint8], outcomes: Outcomes) -> None:
+    def _record_sent(self, users: NDArray[np.uint8], outcomes: Outcomes) -> None:
         pass
 
 
@@ -151,14 +155,14 @@ class Publication(VersionWriter):
         self._shard, self._shards = shard
         if not 0 <= self._shard < self._shards:
             raise ValueError(f"There is no shard {self._shard} of {self._shards}: they count from 0.")
-        self._progress = [claim.keys.progress(version, partition, self._name) for partition in PARTITIONS]
+        self._progress = [claim.keys.progress(version, partition, self._id) for partition in PARTITIONS]
         self._steps = [0] * len(PARTITIONS)
         self._refused = 0
         self._stamps = [str(server.stamp) for server in claim.connection.servers(self._progress)]
         claim.run(
             [claim.script("begin", p, [self._progress[p]], version, claim.expiry_ms) for p in PARTITIONS], version
         )
-        self._given = tempfile.TemporaryFile()  # noqa: SIM115
+        self._sent_digests = tempfile.TemporaryFile()  # noqa: SIM115
 
     def complete(self) -> None:
         """Make the version readable, once its other shards are too. Raises if Redis lacks any of the users given."""
@@ -175,7 +179,7 @@ class Publication(VersionWriter):
             )
         steps = claim.connection.fetch(self._progress)
         if steps != [b"%d" % step for step in self._steps]:
-            raise claim.objection(b"lost")
+            raise claim.error_for(b"lost")
         scripts = []
         for partition, stamp in enumerate(self._stamps):
             touched = [self._progress[partition], *marks[partition]]
@@ -187,22 +191,22 @@ class Publication(VersionWriter):
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._given.close()
+        self._sent_digests.close()
 
     def _next_step(self, partition: int) -> int:
         self._steps[partition] += 1
         return self._steps[partition]
 
-    def _sent(self, users: NDArray[np.uint8], outcomes: Outcomes) -> None:
-        self._given.write(users.tobytes())
+    def _record_sent(self, users: NDArray[np.uint8], outcomes: Outcomes) -> None:
+        self._sent_digests.write(users.tobytes())
         self._refused += int((outcomes >= Outcome.INSIDE_LAG).sum())
 
     def _count_missing(self) -> int:
         missing = 0
-        self._given.seek(0)
-        while chunk := self._given.read(USERS_PER_CHECK * DIGEST_BYTES):
+        self._sent_digests.seek(0)
+        while chunk := self._sent_digests.read(USERS_PER_CHECK * DIGEST_BYTES):
             users = np.frombuffer(chunk, np.uint8).reshape(-1, DIGEST_BYTES)
-            for rows, spans in _trips(users, np.arange(len(users)), 1000):
+            for rows, spans in _round_trips(users, np.arange(len(users)), 1000):
                 names = self._claim.keys.records(self._version, users[rows])
                 checks: list[Command] = [("EXISTS", *names[span]) for _, span in spans]
                 missing += len(rows) - sum(self._claim.connection.run(checks))
@@ -215,10 +219,13 @@ def _finite(halves: NDArray[np.float16]) -> NDArray[np.bool_]:
     return finite
 
 
-def _trips(
+def _round_trips(
     users: NDArray[np.uint8], rows: NDArray[np.intp], limit: int
 ) -> Iterator[tuple[NDArray[np.intp], list[tuple[int, slice]]]]:
-    """Deal rows into round trips that have at most `limit` for a partition, with where each partition's rows are."""
+    """Split rows into round trips with at most `limit` for each partition.
+
+    Each trip is its rows, sorted by partition, and each partition with its slice of those rows.
+    """
     rows = rows[np.argsort(users[rows, 0], kind="stable")]
     partitions = users[rows, 0]
     trip = (np.arange(len(rows)) - np.searchsorted(partitions, partitions)) // limit

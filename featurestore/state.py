@@ -1,4 +1,4 @@
-"""What Redis says of itself: whose it is, and which model versions it serves. Each partition has a copy."""
+"""The state key: which warehouse owns the name, and which model versions are served. Each partition has a copy."""
 
 import functools
 import json
@@ -12,7 +12,7 @@ from longhist.featurestore.record import FORMAT, newer_format
 
 @dataclass(frozen=True)
 class Served:
-    """What the writer holds a model version's records to."""
+    """What the writer checks a model version's records against."""
 
     lag: timedelta
     width: int

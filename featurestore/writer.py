@@ -1,7 +1,8 @@
-"""The warehouse's client: it says what is served, writes and erases records, and looks after the keys."""
+"""The jobs' client: it announces what is served, writes and erases records, and deletes retired versions."""
 
 import contextlib
 import itertools
+import json
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -106,10 +107,23 @@ class StoreWriter:
 
     def incidents(self, version: str) -> set[Incident]:
         """What has happened to Redis's servers since the version's last full publication began."""
-        keys = [self._keys.covered(version, partition) for partition in PARTITIONS]
-        stamps = [mark and Stamp.parse(mark) for mark in self._connection.fetch(keys)]
-        pairs = zip(self._connection.servers(keys), stamps, strict=True)
+        pairs = zip(self._connection.servers(self._state_keys), self._stamps(version), strict=True)
         return {incident for server, stamp in pairs if stamp and (incident := server.incident_since(stamp))}
+
+    def published_at(self, version: str) -> datetime | None:
+        """When the version's last full publication began, or its oldest shard."""
+        return min((to_time(stamp.time) for stamp in self._stamps(version) if stamp), default=None)
+
+    def oldest_shard(self, version: str, count: int) -> int:
+        """Of `count` shards, the first that has never finished a publication, or else the one that did longest ago."""
+        texts = self._connection.fetch([self._keys.shards(version, partition, count) for partition in PARTITIONS])
+        finished = [json.loads(text or "{}") for text in set(texts)]
+
+        def began(shard: int) -> int:
+            stamps = (Stamp.parse(stamps.get(str(shard), "").encode()) for stamps in finished)
+            return min(stamp.time if stamp else 0 for stamp in stamps)
+
+        return min(range(count), key=began)
 
     def erase(self, digests: Digests, erased_at: ArrayLike) -> None:
         """Hide users' history up to a time, in microseconds, in every served version and in recent events."""
@@ -118,7 +132,7 @@ class StoreWriter:
         for version, terms in state.served.items() if state else ():
             with contextlib.suppress(VersionUnavailableError):  # retired just now, and so no longer readable
                 if Outcome.NEWER_FORMAT in VersionWriter(self._claim, version, terms.width).erase(digests, erased_at):
-                    raise self._claim.objection(b"newer")
+                    raise self._claim.error_for(b"newer")
 
     def records(self, version: str, digests: Digests) -> list[Record | DamagedRecordError | None]:
         """What Redis holds for each user, tombstones included, whether or not the version is readable."""
@@ -180,11 +194,15 @@ class StoreWriter:
             except DamagedRecordError:
                 states.append(None)
         if any(state and state.warehouse != self._claim.warehouse for state in states):
-            raise self._claim.objection(b"foreign")
+            raise self._claim.error_for(b"foreign")
         return states
+
+    def _stamps(self, version: str) -> list[Stamp | None]:
+        keys = [self._keys.covered(version, partition) for partition in PARTITIONS]
+        return [Stamp.parse(text) if text else None for text in self._connection.fetch(keys)]
 
     def _served(self, version: str) -> Served:
         state = self.state()
         if state is None or version not in state.served:
-            raise self._claim.objection(b"retired" if state else b"emptied", version)
+            raise self._claim.error_for(b"retired" if state else b"emptied", version)
         return state.served[version]

@@ -87,10 +87,10 @@ def encode(
 @click.option("--shard", type=shard, metavar="I/N", help="Only this share of the users; I counts from 0.")
 def publish(config: "Config", model: str | None, shard: tuple[int, int] | None) -> object:
     """Commit what `encode` has finished, and write every served vector to Redis."""
-    from longhist.jobs.refresh.publish import publish_shard
+    from longhist.jobs.refresh.publish import publish_and_check
     from longhist.jobs.warehouse import Warehouse
 
-    return publish_shard(config, Warehouse(config), model, shard or (0, 1))
+    return publish_and_check(config, Warehouse(config), model, shard or (0, 1))
 
 
 @command(pins=True)

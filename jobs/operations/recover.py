@@ -10,7 +10,7 @@ from longhist.jobs.config import Config
 from longhist.jobs.redis_connection import announce, connect_unchecked
 from longhist.jobs.redis_origin import RECOVERING, location_of, tables_behind_redis
 from longhist.jobs.refresh.cutoffs import start_run
-from longhist.jobs.refresh.encode import encode
+from longhist.jobs.refresh.encode import Encoders, encode_listed
 from longhist.jobs.refresh.publish import PublishReport, publish
 from longhist.jobs.warehouse import Warehouse
 from longhist.jobs.warehouse.erasures import ERASURE_SCHEMA
@@ -59,4 +59,5 @@ def _restore_erasures(writer: StoreWriter, warehouse: Warehouse) -> int:
 def _encode_erased_users(config: Config, warehouse: Warehouse, device: str | None) -> None:
     """An erasure hides only vectors from before it. A refresh that could not reach Redis may have made later ones."""
     if len(ranges := warehouse.erasures.load().ranges) and warehouse.rollout.state().served:
-        encode(config, warehouse, start_run(config, warehouse, full=True), ranges, device=device)
+        run = start_run(config, warehouse, full=True)
+        encode_listed(config, warehouse, run, ranges, Encoders(config, warehouse, device))

@@ -28,31 +28,33 @@ def compare_version(
 ) -> VersionInRedis:
     """`sample` has some users' current rows of `vectors`."""
     found, incidents = VersionInRedis(writer.is_complete(version)), writer.incidents(version)
-    outdated = []
-    if rows := sample.to_pylist():
-        records = writer.records(version, [digest(row["user"]) for row in rows])
-        held = [(row, record) for row, record in zip(rows, records, strict=True) if isinstance(record, Record)]
-        outdated = [
-            row
-            for row, record in held
-            if (record.cutoff, record.timelines_version) < (row["cutoff"], row["timelines_version"])
-        ]
-        found.in_redis, found.outdated_in_redis = (round(len(part) / len(rows), 4) for part in (held, outdated))
+    rows, published_at = sample.to_pylist(), writer.published_at(version) or now
+    missing, outdated = [], []
+    for row, record in zip(rows, writer.records(version, [digest(row["user"]) for row in rows]), strict=True):
+        if not isinstance(record, Record):
+            missing.append(row["written_at"])
+        elif (record.cutoff, record.timelines_version) < (row["cutoff"], row["timelines_version"]):
+            outdated.append(row["written_at"])
+    if rows:
+        found.in_redis = round(1 - len(missing) / len(rows), 4)
+        found.outdated_in_redis = round(len(outdated) / len(rows), 4)
 
-    fail = found.failures.append
-    for incident in incidents - {Incident.REPLACED}:
-        fail(f"Redis {incident.value} since model {version} was published, so the ranker's reads fail. {PUBLISH}")
-    if found.failures:
-        return found
-    # While a run is under way, Redis is behind the warehouse for a good reason.
-    is_late = any(now - row["written_at"] > config.status.publish_overdue_after for row in outdated)
-    if not found.readable:
-        fail(f"Redis does not hold all of model {version}, so the ranker's reads fail. {PUBLISH}")
-    elif found.in_redis is not None and found.in_redis < config.status.min_in_redis:
-        fail(f"Redis holds only {found.in_redis:.1%} of model {version}'s vectors. {PUBLISH}")
-    elif outdated and (is_late or incidents):
+    # While a run is under way, Redis lacks its rows for a good reason. After a failover, they may have been lost.
+    lost = [written_at for written_at in missing if written_at <= published_at]
+    unsent = outdated + [written_at for written_at in missing if written_at > published_at]
+    is_late = any(now - written_at > config.status.publish_overdue_after for written_at in unsent)
+    if harmful := sorted(incident.value for incident in incidents - {Incident.REPLACED}):
+        fault = f"Redis {' and '.join(harmful)} since model {version} was published, so the ranker's reads fail."
+    elif not found.readable:
+        fault = f"Redis does not hold all of model {version}, so the ranker's reads fail."
+    elif lost and 1 - len(lost) / len(rows) < config.status.min_in_redis:
+        fault = f"Redis holds only {found.in_redis:.1%} of model {version}'s vectors."
+    elif unsent and (is_late or incidents):
         cause = f", and has {Incident.REPLACED.value}" if incidents else ""
-        fail(f"Redis holds an old record for {len(outdated):,} of {len(rows):,} users of {version}{cause}. {PUBLISH}")
+        fault = f"Redis lacks the latest vector of {len(unsent):,} of {len(rows):,} users of model {version}{cause}."
+    else:
+        return found
+    found.failures.append(f"{fault} {PUBLISH}")
     return found
 
 

@@ -52,15 +52,27 @@ def publish(
     ranges: slots.Ranges | None = None,
     shard: tuple[int, int] = (0, 1),
 ) -> PublishReport:
-    """Everyone in shard I of N; or only those in `ranges`, while Redis is known to hold the rest."""
+    """Everyone in shard I of N, or only the users in `ranges`.
+
+    If Redis is incomplete, the second also publishes one of `redis.publish_shards` shards. So click refreshes rebuild
+    Redis between them, and none takes longer than a shard does.
+    """
     versions = versions or served_versions(warehouse)
     outcomes: Counter[Outcome] = Counter()
     with connect(config, warehouse) as writer:
         outcomes[Outcome.INSIDE_LAG] = warehouse.commit_staged(writer.now())
         announce(writer, warehouse)
+        in_full = [version for version in versions if ranges is None or not writer.is_complete(version)]
+        if ranges is not None and in_full:
+            shard = writer.oldest_shard(in_full[0], config.redis.publish_shards), config.redis.publish_shards
         for version in versions:
+            if shard[0] == 0:
+                warehouse.compact_vectors(version)
             try:
-                outcomes += _publish_version(config, warehouse, writer, version, ranges, shard)
+                if version in in_full:
+                    outcomes += _publish_shard(config, warehouse, writer, version, shard)
+                if ranges is not None and (version not in in_full or shard[1] > 1):
+                    outcomes += _send_users(config, warehouse, writer.update(version), version, ranges)
             except VersionUnavailableError:
                 if version in warehouse.rollout.state().served:
                     raise
@@ -71,7 +83,7 @@ def publish(
     return PublishReport(outcomes[Outcome.WRITTEN], outcomes[Outcome.STALE], sum(refusals.values()), failures)
 
 
-def publish_shard(config: Config, warehouse: Warehouse, model: str | None, shard: tuple[int, int]) -> ShardReport:
+def publish_and_check(config: Config, warehouse: Warehouse, model: str | None, shard: tuple[int, int]) -> ShardReport:
     """Shards run in any order. Redis remembers which have finished, and the last one makes a version readable."""
     served = served_versions(warehouse)
     if model is not None and model not in served:
@@ -87,44 +99,39 @@ def publish_shard(config: Config, warehouse: Warehouse, model: str | None, shard
     return ShardReport(report.written, report.stale, report.refused, failures, incomplete)
 
 
-def _publish_version(
-    config: Config,
-    warehouse: Warehouse,
-    writer: StoreWriter,
-    version: str,
-    ranges: slots.Ranges | None,
-    shard: tuple[int, int],
+def _publish_shard(
+    config: Config, warehouse: Warehouse, writer: StoreWriter, version: str, shard: tuple[int, int]
 ) -> Counter[Outcome]:
-    if shard[0] == 0:
-        warehouse.compact_vectors(version)
-    expired_before = datetime.now(UTC) - config.redis.expiry
-
-    def send_all(target: VersionWriter, ranges: slots.Ranges) -> Counter[Outcome]:
-        outcomes: Counter[Outcome] = Counter()
-        files, erasures = warehouse.vectors.table.snapshot().of(version), warehouse.erasures.load(ranges)
-        chunks = scan((files, VECTOR_SCHEMA), ranges=ranges, chunk_rows=VECTOR_CHUNK_ROWS)
-        winners = (without_lapsed(current(rows, erasures), expired_before) for (rows,) in chunks)
-        for rows, digests in one_ahead((rows, _digests(rows)) for rows in winners):
-            outcomes += _send(target, rows, digests)
-        return outcomes
-
-    if ranges is not None and writer.is_complete(version):
-        return send_all(writer.update(version), ranges)
     ranges = slots.split(shard[1])[shard[0]]
     with writer.begin(version, shard) as publication:
-        outcomes = send_all(publication, ranges)
+        outcomes = _send_users(config, warehouse, publication, version, ranges)
         # Read again: someone may have been forgotten meanwhile, while Redis was empty or not yet serving this version.
-        erased = warehouse.erasures.load(ranges).rows.filter(pc.field("erased_at") > expired_before)
+        erased = warehouse.erasures.load(ranges).rows.filter(pc.field("erased_at") > _expired_before(config))
         publication.erase(erased["digest"].to_pylist(), micros_of(erased["erased_at"]))
         publication.complete()
     return outcomes
+
+
+def _send_users(
+    config: Config, warehouse: Warehouse, target: VersionWriter, version: str, ranges: slots.Ranges
+) -> Counter[Outcome]:
+    files, erasures = warehouse.vectors.table.snapshot().of(version), warehouse.erasures.load(ranges)
+    chunks = scan((files, VECTOR_SCHEMA), ranges=ranges, chunk_rows=VECTOR_CHUNK_ROWS)
+    latest = (without_lapsed(current(rows, erasures), _expired_before(config)) for (rows,) in chunks)
+    batches = one_ahead((rows, _digests(rows)) for rows in latest)
+    return sum((_send_rows(target, rows, digests) for rows, digests in batches), Counter())
+
+
+def _expired_before(config: Config) -> datetime:
+    """Any record written before this has expired, so a tombstone from then has nothing left to hide."""
+    return datetime.now(UTC) - config.redis.expiry
 
 
 def _digests(rows: pa.Table) -> NDArray[np.void]:
     return np.frombuffer(b"".join(map(digest, rows["user"].to_pylist())), "V16")
 
 
-def _send(target: VersionWriter, rows: pa.Table, digests: NDArray[np.void]) -> Counter[Outcome]:
+def _send_rows(target: VersionWriter, rows: pa.Table, digests: NDArray[np.void]) -> Counter[Outcome]:
     header = {name: micros_of(rows[name]) for name in ("cutoff", "timelines_version", "last_event_at", "fingerprint")}
 
     def of(users: Ints, *names: str) -> dict[str, Ints]:

@@ -8,7 +8,7 @@ from processes import eventually
 from project import Project, crowd, day, event
 from redis_servers import Server
 
-from longhist.featurestore import StoreWriter, VersionUnavailableError
+from longhist.featurestore import StoreWriter, VersionUnavailableError, digest
 from longhist.jobs.local.servers import free_port
 
 
@@ -189,12 +189,31 @@ def test_status_is_red_when_redis_can_evict_and_says_when_it_has(served):
 
 def test_status_is_red_when_redis_stays_behind_the_warehouse(served):
     project, first, _ = served
+    project.log("2.csv", [event("new", 1)])
+    project.load()
     project.run("encode", "--full", "--cutoff", datetime.now(UTC).isoformat())
     project.run("publish", "--shard", "0/1024")
-    assert project.run("status")["models"][first]["outdated_in_redis"] == 1
+    model = project.run("status")["models"][first]
+    assert (model["in_redis"], model["outdated_in_redis"]) == (0.8571, 0.8571)
     project.configure(more='[status]\npublish_overdue_after = "0s"')
-    assert "an old record for 6 of 6 users" in project.fail("status")
+    assert "the latest vector of 7 of 7 users" in project.fail("status")
     project.run("publish")
+    project.run("status")
+    project.redis.delete(*project.redis.keys(f"*{digest('puid:new').hex()}"))
+    project.configure()
+    assert "holds only 85.7%" in project.fail("status")
+
+
+def test_click_refreshes_rebuild_an_emptied_redis_a_shard_at_a_time(served):
+    project, _, _ = served
+    project.configure(redis="publish_shards = 3\nrecent_events = true")
+    project.redis.flushall()
+    written = []
+    for _ in range(3):
+        with pytest.raises(VersionUnavailableError):
+            project.store.get("puid:u1")
+        written.append(project.run("refresh", "--clicks")["written"])
+    assert sum(written) == 6 > max(written)
     project.run("status")
 
 
