@@ -88,7 +88,8 @@ def _audit_version(
     timelines = pinned.of(list(held)).including(pa.array(held, pa.string()))
     records = [held[user] for user in timelines.users.to_pylist()]
     cutoffs = np.array([to_micros(record.cutoff) for record in records], np.int64)
-    histories = histories_at(timelines, cutoffs, warehouse.models.manifest(version))
+    manifest = warehouse.models.manifest(version)
+    histories = histories_at(timelines, cutoffs, manifest)
     same = fingerprints(histories).view(np.uint64) == np.array([record.fingerprint for record in records], np.uint64)
     behind = np.array([record.timelines_version < pinned.version for record in records], bool)
     report.outdated += int((~same & behind).sum())
@@ -99,7 +100,9 @@ def _audit_version(
         fresh = encoder.encode(histories.take(comparable))
         served = np.array([records[user].vector for user in comparable])
         reference = np.array([record.vector for record in sound.values()], np.float32).reshape(-1, fresh.shape[1])
-        alike = _alike(served, fresh, reference)
+        # The encoder's output and the counters after it are compared apart, or either would hide a fault in the other.
+        parts = [part for part in np.split(np.arange(manifest.width), [manifest.size.output_width]) if len(part)]
+        alike = np.all([_alike(served[:, part], fresh[:, part], reference[:, part]) for part in parts], axis=0)
         report.matched += int(alike.sum())
         report.mismatched += int((~alike).sum())
         lowest = float(np.nan_to_num(cosines(fresh, served)).min())
@@ -113,4 +116,4 @@ def _alike(
         return matches(np.vstack([served, reference]), np.vstack([fresh, reference]))[: len(fresh)]
     # So few users give a channel no scale but its own value. Rounding moves few channels by half of that.
     is_off = np.abs(served - fresh) > np.abs(fresh) / 2 + FP16_SMALLEST
-    return np.asarray((cosines(served, fresh) >= MIN_COSINE) & (is_off.mean(1) <= MAX_SHARE_OFF))
+    return np.asarray((cosines(served, fresh) >= MIN_COSINE) & (is_off.sum(1) <= MAX_SHARE_OFF * (fresh != 0).sum(1)))

@@ -61,14 +61,20 @@ def test_audit_catches_half_the_channels_zeroed_and_allows_rounding(project, use
     project.log("1.csv", [row | {"clicked": 1} for row in crowd(users)])
     project.load()
     version, everyone = project.serve(), [f"puid:u{number}" for number in range(users)]
-    rng = np.random.default_rng(0)
-    for user in everyone:  # the rounding of bf16
-        tamper(project, version, user, lambda vector: vector * (1 + rng.uniform(-1, 1, len(vector)) / 256))
-    assert project.run("audit", "--users", 1)["matched"] == 1
-    for user in everyone:
-        tamper(project, version, user, lambda vector: vector * (np.arange(len(vector)) < len(vector) // 2))
-    assert project.run("audit", "--users", 1, exit_code=1)["mismatched"] == 1
-    assert project.run("audit", "--users", users, exit_code=1)["mismatched"] == users
+    manifest, rng = project.warehouse.models.manifest(version), np.random.default_rng(0)
+    channels, encoded = np.arange(manifest.width), manifest.size.output_width
+
+    def audit_after(factors, *arguments, exit_code):
+        project.run("publish")
+        for user in everyone:
+            tamper(project, version, user, lambda vector: vector * factors)
+        return project.run("audit", *arguments, exit_code=exit_code)
+
+    bf16_rounding = 1 + (channels < encoded) * rng.uniform(-1, 1, manifest.width) / 256
+    assert audit_after(bf16_rounding, "--users", 1, exit_code=0)["matched"] == 1
+    for kept in (channels < manifest.width // 2, (channels < encoded // 2) | (channels >= encoded)):
+        assert audit_after(kept, "--users", 1, exit_code=1)["mismatched"] == 1
+        assert project.run("audit", "--users", users, exit_code=1)["mismatched"] == users
 
 
 def test_audit_passes_on_a_sound_redis_and_catches_a_wrong_or_missing_vector(project):
