@@ -23,7 +23,7 @@ SCIENTIFIC = r"^[0-9](?:\.[0-9]+[eE]\+?|[eE]\+)[0-9]{1,3}$"
 def read_id(value: object) -> str | None:
     """The id that `value` stands for, or None if it stands for none. Raises ValueError if it has lost digits."""
     if isinstance(value, float | np.floating):
-        if abs(value) >= 2 ** (24 if isinstance(value, np.float32) else 53):
+        if abs(float(value)) >= 2 ** (24 if isinstance(value, np.float32) else 53):
             raise ValueError("it is a floating-point number that has lost digits")
         value = int(value) if value.is_integer() else value
     elif isinstance(value, Decimal):

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+import click
+
 from longhist.jobs.cli.command import command
 
 if TYPE_CHECKING:
@@ -9,14 +11,16 @@ if TYPE_CHECKING:
 
 
 @command(pins=True)
-def ingest(config: "Config") -> object:
+@click.option("--dry-run", is_flag=True, help="Show what a sample of each source becomes, and write nothing.")
+def ingest(config: "Config", dry_run: bool) -> object:
     """Read new or changed log files into `events`."""
     from longhist.jobs.ingest.ingest import ingest
+    from longhist.jobs.ingest.preview import preview
     from longhist.jobs.ingest.spark import Spark
     from longhist.jobs.warehouse import Warehouse
 
     with Spark(config) as spark:
-        return ingest(spark, config, Warehouse(config))
+        return (preview if dry_run else ingest)(spark, config, Warehouse(config))
 
 
 @command(pins=True)

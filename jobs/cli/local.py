@@ -17,11 +17,16 @@ DAGS = ("daily", "weekly", "click", "retrain", "status", "backfill", "promote", 
 
 @command(needs_config=False)
 @click.argument("folder", type=click.Path(file_okay=False, path_type=Path), default=".")
-def init(folder: Path) -> object:
+@click.option("--from", "log", metavar="FILE", help="Draft the config from the columns of this log.")
+def init(folder: Path, log: str | None) -> object:
     """Write longhist.toml and a DAG file for your Airflow. Overwrites nothing."""
     from longhist.jobs.local.init import init
 
-    return init(folder)
+    if log is None:
+        return init(folder)
+    from longhist.jobs.ingest.draft import draft_config
+
+    return init(folder, draft_config(log, folder))
 
 
 @command(needs_config=False)

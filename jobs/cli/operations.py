@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 @command(pins=True)
 @click.option("--from", "first", type=date.fromisoformat, metavar="DAY", required=True, help="The first UTC day.")
 @click.option("--to", "last", type=date.fromisoformat, metavar="DAY", required=True, help="The last, included.")
-@click.option("--retract", multiple=True, metavar="GLOB", help="Withdraw all that these files delivered.")
+@click.option("--retract", multiple=True, metavar="GLOB", help="Withdraw what these files delivered on those days.")
 @click.option("--dry-run", is_flag=True, help="Count what would be added and dropped, and change nothing.")
 @click.option("--no-refresh", is_flag=True, help="Stop at the timelines; the next refresh encodes whom it changed.")
 @CUTOFF
@@ -30,8 +30,9 @@ def backfill(
     device: str | None,
 ) -> object:
     """Read again the files that hold events of some days, and refresh whom that changes."""
+    from longhist.jobs.ingest.corrections import Scope
     from longhist.jobs.ingest.logs.discovery import ledger_name
-    from longhist.jobs.operations.backfill import Scope, backfill, rehearse
+    from longhist.jobs.operations.backfill import backfill, rehearse
     from longhist.jobs.warehouse import Warehouse
 
     scope = Scope(first, last, [ledger_name(pattern, config) for pattern in retract])

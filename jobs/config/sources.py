@@ -1,10 +1,11 @@
 """The `[sources]` tables: where logs are, and how their columns map to the event columns."""
 
 import codecs
-from typing import Literal
+from datetime import timedelta
+from typing import Annotated, Literal, Self
 from zoneinfo import available_timezones
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from longhist.jobs.config.section import Duration, Location, Section, nearest
 
@@ -26,21 +27,25 @@ class Files(Section):
     """Some files, and Spark SQL for the columns wanted from them."""
 
     path: Location
-    format: Literal["csv", "tsv", "jsonl", "parquet", "delta"] | None = None
+    format: Literal["csv", "tsv", "jsonl", "parquet", "orc", "avro", "delta", "iceberg"] | None = None
+    compression: Literal["gzip", "bz2", "zstd", "lz4", "snappy", "deflate", "none"] | None = None
     encoding: str = "utf-8"
+    header: bool = True
     quoted: bool = True
+    escape: Annotated[str, Field(pattern=r"^[!-/:-@\[-`{-~]$")] | None = None
     columns: dict[str, str] = Field(default_factory=dict)
 
     @field_validator("encoding")
     @classmethod
     def _known_encoding(cls, encoding: str) -> str:
         try:
+            "".encode(encoding)  # refuses codecs that are not for text, such as hex
             return codecs.lookup(encoding).name
         except LookupError:
             raise ValueError(f'unknown encoding "{encoding}". Try "utf-16" or "cp1252".') from None
 
 
-class Catalog(Files):
+class CatalogFiles(Files):
     @field_validator("columns")
     @classmethod
     def _item_columns(cls, columns: dict[str, str]) -> dict[str, str]:
@@ -48,11 +53,28 @@ class Catalog(Files):
 
 
 class Source(Files):
+    table: Annotated[str, Field(min_length=1)] | None = None
     where: str | None = None
     timezone: str = "UTC"
     timestamp_format: str | None = None
-    catalog: Catalog | None = None
+    catalog: CatalogFiles | None = None
+    clicks_within: Annotated[Duration, Field(ge=timedelta(seconds=1))] | None = None
     overdue_after: Duration | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _table_in_place_of_path(cls, keys: object) -> object:
+        if not isinstance(keys, dict) or keys.get("table") is None:
+            return keys
+        if clash := sorted(keys.keys() & Files.model_fields.keys() - {"columns"}):
+            raise ValueError(f"`table` is read through Spark's catalog, so it takes no `{clash[0]}`. Drop one of them.")
+        return keys | {"path": f"table://{keys['table']}"}
+
+    @model_validator(mode="after")
+    def _one_way_to_find_the_impression(self) -> Self:
+        if self.clicks_within and "impression_id" in self.columns:
+            raise ValueError("`clicks_within` is for clicks that have no impression_id. Drop one of the two.")
+        return self
 
     @field_validator("columns")
     @classmethod

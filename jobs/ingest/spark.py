@@ -92,7 +92,9 @@ class Spark:
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
         if local:
             os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
-        options = DEFAULT_OPTIONS | (LOCAL_OPTIONS if local else {}) | settings.options | REQUIRED_OPTIONS
+        has_tables = any(source.table for source in self._config.sources.values())
+        hive = {"spark.sql.catalogImplementation": "hive"} if has_tables else {}
+        options = DEFAULT_OPTIONS | hive | (LOCAL_OPTIONS if local else {}) | settings.options | REQUIRED_OPTIONS
         builder = SparkSession.builder.master(settings.master).appName(self._config.name).config(map=dict(options))
         try:
             session = builder.getOrCreate()

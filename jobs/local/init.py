@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
+from longhist.jobs.errors import UsageError
+
 DAG_FILE = '''\
 """The longhist DAGs. Put this file in Airflow's DAG folder."""
 
@@ -24,16 +26,18 @@ class Project:
         return "\n".join(
             [
                 *lines,
-                "Describe your logs in longhist.toml, and try them with `longhist ingest`.",
+                "Describe your logs in longhist.toml, and try them with `longhist ingest --dry-run`.",
                 "Then copy dags/longhist_dags.py to your Airflow's DAG folder, or start one here with `longhist up`.",
             ]
         )
 
 
-def init(folder: Path) -> Project:
+def init(folder: Path, draft: str | None = None) -> Project:
     config = folder.absolute() / "longhist.toml"
+    if draft and config.exists():
+        raise UsageError(f"{config} exists, and is left as it is. Name another folder for the draft.")
     contents = {
-        config: (files(__package__) / "longhist.toml").read_text(encoding="utf-8"),
+        config: draft or (files(__package__) / "longhist.toml").read_text(encoding="utf-8"),
         config.parent / "dags" / "longhist_dags.py": dag_file(config),
     }
     project = Project(written=[], kept=[])

@@ -9,9 +9,7 @@ import pyarrow.compute as pc
 
 from longhist.featurestore import StoreError, StoreWriter
 from longhist.jobs.config import Config
-from longhist.jobs.ingest.ingest import is_as_read
-from longhist.jobs.ingest.logs.discovery import find_files
-from longhist.jobs.ingest.logs.survey import mapping_of
+from longhist.jobs.ingest.status import SourceStatus, source_status
 from longhist.jobs.operations.forget import purge_time
 from longhist.jobs.operations.overdue_erasures import count_overdue_erasures
 from longhist.jobs.operations.redis_status import compare_version, disagreements
@@ -20,29 +18,14 @@ from longhist.jobs.redis_origin import DivergedError
 from longhist.jobs.refresh.triage import histories_at
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.events import COPY_SCHEMA
-from longhist.jobs.warehouse.ledger import Ledger
 from longhist.jobs.warehouse.parquet import scan
 from longhist.jobs.warehouse.timelines import PinnedTimelines, standing
 from longhist.jobs.warehouse.vectors import HEADER_SCHEMA, current
-from longhist.model.inputs.history import from_micros, micros_of, to_micros
+from longhist.model.inputs.history import count_unlinked_clicks, micros_of, to_micros
 
 SAMPLED_ROWS = 1_000_000
 REDIS_SAMPLE = 2_000
-FILES_NAMED = 20
 DAY = timedelta(days=1)
-
-
-@dataclass(frozen=True)
-class SourceStatus:
-    files: int
-    newest_file: str | None
-    newest_file_read_at: datetime | None
-    newest_event_at: datetime | None
-    rejected_rows: int
-    unread_files: int
-    refused_files: list[str]
-    changed_files: list[str]  # since they were read, or read twice with no backfill to settle it
-    files_under_another_mapping: int
 
 
 @dataclass
@@ -82,7 +65,7 @@ def status(config: Config, warehouse: Warehouse) -> StatusReport:
     rollout = warehouse.rollout.state()
     models = {version: _model(config, warehouse, pinned, version, sample, now) for version in rollout.served}
     report = StatusReport(
-        sources={name: _source(config, ledger, name) for name in config.sources},
+        sources={name: source_status(config, ledger, name) for name in config.sources},
         models={version: model for version, (model, _) in models.items()},
         sampled_share=share,
         clicks_without_impression=round(_stray_clicks(pinned, sample) / share),
@@ -98,38 +81,6 @@ def status(config: Config, warehouse: Warehouse) -> StatusReport:
         except (DivergedError, StoreError) as error:
             report.failures.append(str(error))
     return report
-
-
-def _source(config: Config, ledger: Ledger, name: str) -> SourceStatus:
-    landed = [delivery for delivery in ledger.landed if delivery.source == name]
-    # A backfill reads old files again, which is no sign of life.
-    arrived = [entry for entry in ledger if entry.source == name and entry.rows and entry.state != "refused"]
-    firsts = {(entry.file, entry.content): entry for entry in reversed(arrived)}
-    newest = max(firsts.values(), key=lambda entry: (entry.read_at, entry.file), default=None)
-    last_event = max((delivery.last_event_at or 0 for delivery in landed), default=0)
-    unread, refused, changed = 0, [], []
-    for file in find_files(config.sources[name], config):
-        earlier = ledger.of_file(name, file.name)
-        standing_now = [old for old in earlier if old.state == "landed"]
-        if is_as_read(ledger, name, file):
-            changed += [file.name] if len(standing_now) > 1 else []
-        elif any((old.state, old.size) == ("refused", file.size) for old in earlier):
-            refused.append(file.name)
-        elif standing_now:
-            changed.append(file.name)
-        else:
-            unread += 1
-    return SourceStatus(
-        files=len({delivery.file for delivery in landed}),
-        newest_file=newest.file if newest else None,
-        newest_file_read_at=from_micros(newest.read_at) if newest else None,
-        newest_event_at=from_micros(last_event) if last_event else None,
-        rejected_rows=sum(delivery.rejected for delivery in landed),
-        unread_files=unread,
-        refused_files=refused[:FILES_NAMED],
-        changed_files=changed[:FILES_NAMED],
-        files_under_another_mapping=sum(delivery.mapping != mapping_of(config.sources[name]) for delivery in landed),
-    )
 
 
 def _model(
@@ -160,14 +111,11 @@ def _model(
 
 
 def _stray_clicks(pinned: PinnedTimelines, sample: slots.Ranges) -> int:
-    count = 0
-    names = ("slot", "user", "timestamp", "event_id", "impression_id", "delivery")
-    for (copies,) in scan((pinned.files, pa.schema(map(COPY_SCHEMA.field, names))), ranges=sample):
-        copies = standing(copies, pinned.ledger.withdrawn, pinned.erasures)
-        clicks = copies.filter(pc.field("impression_id").is_valid()).group_by(["user", "impression_id"]).aggregate([])
-        shown = copies.select(["user", "event_id"])
-        count += len(clicks.join(shown, ["user", "impression_id"], ["user", "event_id"], "left anti")) if clicks else 0
-    return count
+    return sum(
+        count_unlinked_clicks(standing(copies, pinned.ledger.withdrawn, pinned.erasures), pinned.ads_surfaces)
+        for (copies,) in scan((pinned.files, COPY_SCHEMA), ranges=sample)
+        if copies["impression_id"].null_count < len(copies)
+    )
 
 
 def _ask_redis(
@@ -204,7 +152,8 @@ def _find_overdue(config: Config, report: StatusReport, now: datetime) -> None:
         if source.refused_files:
             warn(f"Source {name} has refused files. `longhist ingest` says why.")
         if source.changed_files or source.files_under_another_mapping:
-            warn(f"Source {name} has files or a mapping that changed. `longhist backfill` reads them again.")
+            days = " --from {} --to {}".format(*source.changed_days) if source.changed_days else ""
+            warn(f"Source {name} has rows or a mapping that changed. `longhist backfill{days}` reads them again.")
     if not report.models:
         warn("No model version is served. Run `longhist train`, then `longhist promote VERSION`.")
     for version, model in report.models.items():

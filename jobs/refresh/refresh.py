@@ -5,9 +5,10 @@ from datetime import datetime
 
 from longhist.jobs.config import Config
 from longhist.jobs.errors import JobError
-from longhist.jobs.ingest.ingest import IngestReport, ingest
+from longhist.jobs.ingest.ingest import ingest
 from longhist.jobs.ingest.merge import merge
 from longhist.jobs.ingest.spark import Spark
+from longhist.jobs.ingest.staging import IngestReport
 from longhist.jobs.refresh.cutoffs import check_cutoff, start_run
 from longhist.jobs.refresh.encode import EncodeReport, encode
 from longhist.jobs.refresh.publish import PublishReport, publish

@@ -76,8 +76,8 @@ def _catalog(config: Config, warehouse: Warehouse) -> pa.Table:
     if not any(source.catalog for source in config.sources.values()):
         return tables[0]
     # Spark SQL maps a catalog's columns. Without one, an export needs neither Spark nor Java.
-    from longhist.jobs.ingest.logs.job import catalog_table
-    from longhist.jobs.ingest.logs.survey import survey_catalog
+    from longhist.jobs.ingest.deliveries import examine_catalog
+    from longhist.jobs.ingest.mapping.items import items_table
     from longhist.jobs.ingest.spark import Spark
 
     surfaces = _surfaces(warehouse)
@@ -85,10 +85,10 @@ def _catalog(config: Config, warehouse: Warehouse) -> pa.Table:
         for name, source in config.sources.items():
             if source.catalog is None:
                 continue
-            files, cause = survey_catalog(spark, config, source.catalog)
+            files, cause = examine_catalog(spark, config, source.catalog)
             if cause:
                 raise JobError(f"sources.{name}: {cause}")
-            items = catalog_table(spark.session, source, f"sources.{name}", files)
+            items = items_table(spark.session, f"sources.{name}", files)
             for surface in sorted(surfaces.get(name) or config.ads_surfaces):
                 tables.append(items.append_column("surface", pa.repeat(surface, len(items))))
     return pa.concat_tables(tables, promote_options="permissive").cast(CATALOG_SCHEMA)

@@ -21,6 +21,7 @@ EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 HOUR = 3_600_000_000
 NEVER = np.iinfo(np.int64).max
 TOKENS_PER_EVENT = {"ads": 2, "organic": 1}
+WITHIN = " within "  # no real id starts with a space
 
 EVENT_SCHEMA = pa.schema(
     {
@@ -145,6 +146,11 @@ class Timelines:
         return type(self)(self.users.take(users), self.events.take(rows), offsets)
 
 
+def click_within(window: timedelta) -> str:
+    """The `impression_id` of a click that names only its item: it is on the latest impression of that in `window`."""
+    return f"{WITHIN}{window // timedelta(microseconds=1)}"
+
+
 def resolve(copies: pa.Table, ads_surfaces: Collection[str]) -> Timelines:
     """Timelines from rows as logs delivered them, in any order and with any repeats.
 
@@ -153,12 +159,23 @@ def resolve(copies: pa.Table, ads_surfaces: Collection[str]) -> Timelines:
     """
     copies = earliest_copies(copies)
     apart = pc.is_valid(copies["impression_id"])
-    events = copies.filter(pc.invert(apart)).select([*EVENT_SCHEMA.names, "content"])
-    clicks = np.minimum(micros_of(events["clicked_at"]), _clicks_apart(events, copies.filter(apart)))
-    on_ads = np.asarray(pc.is_in(events["surface"], pa.array(list(ads_surfaces), pa.string())))
+    timelines = Timelines.from_events(copies.filter(pc.invert(apart)).select([*EVENT_SCHEMA.names, "content"]))
+    on_ads, click_rows = _on_ads(timelines.events, ads_surfaces), copies.filter(apart)
+    clicks = timelines.click_times.copy()
+    click, impression = _link_clicks(timelines.events, on_ads, click_rows)
+    np.minimum.at(clicks, impression, micros_of(click_rows["timestamp"])[click])
     # Clocks disagree, so a click may be stamped before its impression.
-    clicks = np.maximum(clicks, micros_of(events["timestamp"]))
-    return Timelines.from_events(_with_clicks(events, np.where(on_ads, clicks, NEVER)))
+    clicks = np.where(on_ads, np.maximum(clicks, timelines.times), NEVER)
+    return Timelines(timelines.users, _with_clicks(timelines.events, clicks), timelines.offsets)
+
+
+def count_unlinked_clicks(copies: pa.Table, ads_surfaces: Collection[str]) -> int:
+    """Clicks that were logged apart, and that `resolve` finds no impression for."""
+    copies = earliest_copies(copies)
+    apart = pc.is_valid(copies["impression_id"])
+    events, click_rows = copies.filter(pc.invert(apart)), copies.filter(apart)
+    linked, _ = _link_clicks(events, _on_ads(events, ads_surfaces), click_rows)
+    return len(click_rows) - len(np.unique(linked))
 
 
 def earliest_copies(copies: pa.Table, within: str | None = None) -> pa.Table:
@@ -188,16 +205,44 @@ def _in_runs(same_as_next: NDArray[np.bool_]) -> Ints:
     return np.flatnonzero(np.r_[same_as_next, False] | np.r_[False, same_as_next])
 
 
-def _clicks_apart(events: pa.Table, clicks: pa.Table) -> Ints:
-    """For each event, the earliest of the click rows that name it."""
-    earliest = np.full(len(events), NEVER)
-    if len(clicks) and len(events):
-        shown = events.select(["user", "event_id", "surface"]).append_column("row", pa.array(np.arange(len(events))))
-        named = clicks.select(["user", "impression_id", "surface", "timestamp"])
-        pairs = shown.join(named, ["user", "event_id"], ["user", "impression_id"], "inner", right_suffix="_named")
-        pairs = pairs.filter(pc.fill_null(pc.equal(pairs["surface"], pairs["surface_named"]), True))
-        np.minimum.at(earliest, np.asarray(pairs["row"], np.int64), micros_of(pairs["timestamp"]))
-    return earliest
+def _on_ads(events: pa.Table, ads_surfaces: Collection[str]) -> NDArray[np.bool_]:
+    return np.asarray(pc.is_in(events["surface"], pa.array(list(ads_surfaces), pa.string())))
+
+
+def _link_clicks(events: pa.Table, on_ads: NDArray[np.bool_], clicks: pa.Table) -> Ints:
+    """Two rows of indices: of a click, and of the event that it is on. A click that names a surface stays on it."""
+    pairs = [np.empty((2, 0), np.int64)]
+    if len(clicks) and on_ads.any():
+        shown = events.append_column("event", pa.array(np.arange(len(events))))
+        shown = shown.select(["user", "timestamp", "surface", "event_id", "item_id", "event"]).filter(on_ads)
+        clicks = clicks.append_column("click", pa.array(np.arange(len(clicks))))
+        by_item, has_surface = pc.starts_with(pc.field("impression_id"), WITHIN), pc.field("surface").is_valid()
+        for some, same in ((has_surface, ["user", "surface"]), (~has_surface, ["user"])):
+            if len(named := clicks.filter(some & ~by_item)):
+                left = named.select([*same, "impression_id", "click"])
+                found = left.join(shown, [*same, "impression_id"], [*same, "event_id"], "inner", use_threads=False)
+                pairs.append(np.array([found["click"], found["event"]], np.int64))
+            if len(unnamed := clicks.filter(some & by_item)):
+                pairs.append(_latest_impressions(shown, unnamed, [*same, "item_id"]))
+    return np.concatenate(pairs, axis=1)
+
+
+def _latest_impressions(shown: pa.Table, clicks: pa.Table, same: list[str]) -> Ints:
+    """For each click, the last of `shown` that has the `same` values and is no later, if that is within its window."""
+    shown = shown.filter(pc.is_in(shown["item_id"], clicks["item_id"]))
+    both = pa.concat_tables([rows.select([*same, "timestamp"]) for rows in (shown, clicks)])
+    groups, times = np.array([_codes(both[name]) for name in same]), micros_of(both["timestamp"])
+    order = np.lexsort([times, *groups])  # it is stable, so at one instant impressions keep their order, then clicks
+    is_click = order >= len(shown)
+    last_shown = np.maximum.accumulate(np.where(is_click, -1, np.arange(len(order))))
+    follows = is_click & (last_shown >= 0)
+    click, impression = order[follows], order[last_shown[follows]]
+    windows = np.asarray(pc.utf8_slice_codeunits(clicks["impression_id"], len(WITHIN)).cast(pa.int64()))
+    in_time = times[click] - times[impression] <= windows[click - len(shown)]
+    linked = in_time & (groups[:, click] == groups[:, impression]).all(axis=0)
+    return np.array(
+        [clicks["click"].take(click[linked] - len(shown)), shown["event"].take(impression[linked])], np.int64
+    )
 
 
 def _order(events: pa.Table, owner: Ints) -> Ints:

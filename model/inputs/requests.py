@@ -1,8 +1,11 @@
 """The ranker's mappings as event tables. A value must come out as it does from `ingest`, or the model sees another."""
 
 import json
+import re
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -12,7 +15,14 @@ from longhist.model.inputs.history import EVENT_SCHEMA, to_micros
 
 Event = Mapping[str, Any]
 
-NOTHING = {"", "null", "NULL", "Null", "nan", "NaN", "NAN", "\\N"}
+# What exporters write for a missing value. A page or a device may really be called "NA" or "none"; an id may not.
+NO_LABEL = frozenset(["", "null", "NULL", "Null", "nan", "NaN", "NAN", "\\N"])
+NO_VALUE = NO_LABEL.union(
+    ["NA", "N/A", "n/a", "#N/A", "<NA>", "None", "none", "NONE", "undefined", "nil", "<nil>", "(null)", "(not set)"],
+    ["[object Object]", str(uuid.UUID(int=0)), uuid.UUID(int=0).hex],
+)
+THROUGH_A_FLOAT = r"^(?:-?(?:0|[1-9][0-9]*)\.0+|[0-9](?:\.[0-9]+[eE]\+?|[eE]\+)[0-9]{1,3})$"  # 42.0, 4.2E1, 1e+05
+UNIX_TIME = r"^(?:[0-9]{9,19}(?:\.[0-9]+)?|[1-9]\.[0-9]+[eE]\+?(?:0?[89]|1[0-8]))$"
 FLAGS = dict.fromkeys(["1", "1.0", "true", "t", "yes", "y"], True) | dict.fromkeys(
     ["0", "0.0", "false", "f", "no", "n"], False
 )
@@ -33,7 +43,7 @@ def read_column(events: Sequence[Event], name: str) -> list[Any]:
     read = _READERS[name]
     try:
         return [None if (value := event.get(name)) is None else read(value) for event in events]
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, ArithmeticError) as error:
         raise ValueError(f"{name} cannot be read: {error}") from None
 
 
@@ -45,44 +55,71 @@ def _is_missing(value: Any) -> bool:
 
 def _time(value: Any) -> int | None:
     if type(value) is not datetime:
-        if _is_missing(value) or value == "":
+        if _is_missing(value) or (isinstance(value, str) and (value := value.strip(" ")) in NO_VALUE):
             return None
         if isinstance(value, np.datetime64):
             return int(value.astype("datetime64[us]").astype(np.int64))
+        if isinstance(value, int | float | Decimal | np.number) or (
+            isinstance(value, str) and re.match(UNIX_TIME, value)
+        ):
+            return _since_epoch(value)
         if isinstance(value, str):
-            value = (
-                float(value)
-                if len(value) > 8 and value.replace(".", "", 1).isdigit()
-                else datetime.fromisoformat(value)
+            tidy = re.sub(r" ?UTC$", "Z", value.upper().replace("/", "-"))
+            value = datetime.fromisoformat(
+                re.sub(r"(?<=\d) (?=[Z+-])", "", re.sub(r"^(.{11})(\d:)", r"\g<1>0\2", tidy))
             )
-        if isinstance(value, int | float | np.number):
-            since_1970 = float(value)  # the size of the number tells its unit
-            return round(since_1970 * next((scale for scale in (1e6, 1e3, 1) if since_1970 * scale < 1e17), 1e-3))
         if not isinstance(value, datetime):
             raise TypeError(f"{value!r} is not a datetime, ISO 8601 text or a Unix time")
     return to_micros(value if value.tzinfo else value.replace(tzinfo=UTC))
 
 
+def _since_epoch(value: Any) -> int:
+    """The size of the number tells its unit: seconds, milliseconds, microseconds or nanoseconds."""
+    number = float(value)
+    if number < 1e14:
+        return round(number * (1e6 if number < 1e11 else 1e3))
+    return int(Decimal(str(value))) // (1 if number < 1e17 else 1000)
+
+
 def _text(value: Any) -> str | None:
-    if type(value) is str:
-        return value or None
-    if _is_missing(value):
+    return (value if type(value) is str else _as_text(value)) or None
+
+
+def _as_text(value: Any) -> str | None:
+    if value is None or _is_missing(value):
         return None
     if isinstance(value, bytes):
-        return value.decode() or None
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            return value.hex()
+    if isinstance(value, list | tuple):  # inside a feature, as Spark spells it
+        return f"[{', '.join('null' if (text := _as_text(item)) is None else text for item in value)}]"
+    if isinstance(value, Decimal):
+        return f"{value:f}"
     return str(value).lower() if isinstance(value, bool | np.bool_) else str(value)
 
 
-def _token(value: Any) -> str | None:
+def _label(value: Any) -> str | None:
     if type(value) is not str:
-        is_whole = isinstance(value, float | np.floating) and value.is_integer()  # as pandas has ids with gaps
+        is_whole = isinstance(value, float | np.floating) and value.is_integer()  # as pandas has numbers with gaps
         value = _text(int(value) if is_whole else value) or ""
-    token: str = value.strip(" ")
-    return None if token in NOTHING else token
+    label: str = value.strip(" ")
+    return None if label in NO_LABEL else label
+
+
+def _id(value: Any) -> str | None:
+    if isinstance(value, bytes) and len(value) == 16 and not re.fullmatch(rb"[ -~]*", value):
+        value = uuid.UUID(bytes=value)
+    if (text := _label(value)) is None or text in NO_VALUE:
+        return None
+    if ("." in text or "+" in text) and re.match(THROUGH_A_FLOAT, text) and (number := Decimal(text)) == int(number):
+        return str(int(number))
+    return text
 
 
 def _flag(value: Any) -> bool | None:
-    if type(value) is bool or (token := _token(value)) is None:
+    if type(value) is bool or (token := _id(value)) is None:
         return value is True
     if token.lower() not in FLAGS:
         raise ValueError(f"{value!r} is not 0/1, true/false or yes/no")
@@ -90,7 +127,7 @@ def _flag(value: Any) -> bool | None:
 
 
 def _position(value: Any) -> int | None:
-    number = value if type(value) is int else float(_token(value) or "nan")
+    number = value if type(value) is int else float(_id(value) or "nan")
     if number == number and not (1 <= number < 2**31 and number % 1 == 0):
         raise ValueError(f"{value!r} is not a whole number from 1 up")
     return int(number) if number == number else None
@@ -99,25 +136,27 @@ def _position(value: Any) -> int | None:
 def _features(value: Any) -> list[str] | None:
     if not isinstance(value, (list, tuple, set, np.ndarray)):
         if type(value) is not str and isinstance(value, Mapping):
-            return _features([f"{key}={item}" for key, item in value.items()])
+            pairs = sorted((str(key), text) for key, item in value.items() if (text := _as_text(item)) is not None)
+            return [f"{key}={text}" for key, text in pairs] or None
         text = (_text(value) or "").strip(" ")
         if not text.startswith("["):
             return [text] if text else None
         value = json.loads(text)
-    return list(dict.fromkeys([name for item in value if item is not None and (name := _text(item))])) or None
+    return list(dict.fromkeys([name for item in value if (name := _text(item))])) or None
 
 
 def _embedding(value: Any) -> np.ndarray | None:
-    if _is_missing(value) or (isinstance(value, str) and _token(value) is None):
+    if _is_missing(value) or (isinstance(value, str) and _id(value) is None):
         return None
     numbers = np.asarray(json.loads(value) if isinstance(value, str) else value, np.float32)
-    if numbers.ndim != 1:
-        raise ValueError("it is not a list of numbers")
+    if numbers.ndim != 1 or not np.isfinite(numbers).all():
+        raise ValueError("it is not a list of finite numbers")
     return numbers
 
 
 _READERS: dict[str, Callable[[Any], object]] = {
-    **dict.fromkeys(["surface", "event_id", "impression_id", "request_id", "page", "device", "item_id"], _token),
+    **dict.fromkeys(["event_id", "impression_id", "request_id", "item_id"], _id),
+    **dict.fromkeys(["surface", "page", "device"], _label),
     **dict.fromkeys(["timestamp", "clicked_at"], _time),
     **dict.fromkeys(["text", "query"], _text),
     **dict.fromkeys(["context_features", "item_features"], _features),

@@ -18,6 +18,8 @@ MINIMAL = '[surfaces]\nfeed = "ads"\n'
         (MINIMAL + '[sources.a]\npath = "x"\ncolumns = { time_stamp = "t" }', 'Did you mean "timestamp"?'),
         (MINIMAL + "[sources.a]\nwhere = 'true'", "sources.a.path: Field required"),
         (MINIMAL + '[sources.a]\npath = "x"\ntimezone = "Mars"', 'unknown time zone "Mars"'),
+        (MINIMAL + '[sources.a]\npath = "x"\ntable = "db.t"', "so it takes no `path`"),
+        (MINIMAL + '[sources.a]\npath = "x"\nclicks_within = "1m"\ncolumns = { impression_id = "i" }', "Drop one"),
         (MINIMAL + "[model]\nlag = 2", "model.lag: 2 is not a duration"),
         (MINIMAL + '[model]\ntarget_surface = "fed"', 'Did you mean "feed"?'),
         (MINIMAL + '[sources.a]\npath = "nowhere/*.csv"', "sources.a.path: no file matches"),

@@ -1,4 +1,5 @@
 import random
+from datetime import timedelta
 
 import numpy as np
 import pyarrow as pa
@@ -6,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longhist.jobs.warehouse.events import COPY_SCHEMA
-from longhist.model.inputs.history import resolve
+from longhist.model.inputs.history import click_within, resolve
 
 SURFACES = {"feed": "ads", "query": "organic"}
 
@@ -86,6 +87,29 @@ def test_encoder_takes_the_newest_whole_events_that_fit(log, budget):
         while sum(2 if event[1] == "feed" else 1 for event in events) > budget:
             events = events[1:]
         assert taken.get(user, []) == events
+
+
+@given(logs, st.integers(0, 9), st.integers(), st.booleans())
+def test_click_with_no_impression_id_finds_the_latest_impression_of_its_item_in_any_order(log, cutoff, seed, named):
+    shown = [row | {"kind": "shown"} for row in log if row["kind"] != "click"]
+    clicks = [row for row in log if row["kind"] == "click"]
+    expected = listed(timelines(shown).before(cutoff))
+    for click in clicks:
+        events = expected.get(click["user"], [])
+        earlier = [
+            at for at, event in enumerate(events) if event[1:3] == ("feed", click["item"]) and event[0] <= click["time"]
+        ]
+        is_on_feed = not named or click["surface"] == "feed"
+        if earlier and is_on_feed and click["time"] < cutoff and click["time"] - events[earlier[-1]][0] <= 3:
+            events[earlier[-1]] = (*events[earlier[-1]][:4], True)
+
+    copies = [copy(**row) for row in shown] + [
+        {"user": row["user"], "timestamp": row["time"], "item_id": row["item"], "key": -1 - at, "content": 0}
+        | {"surface": row["surface"] if named else None, "impression_id": click_within(timedelta(microseconds=3))}
+        for at, row in enumerate(clicks)
+    ]
+    copies = random.Random(seed).sample(copies * 2, 2 * len(copies))
+    assert listed(resolve(pa.Table.from_pylist(copies, COPY_SCHEMA), ["feed"]).before(cutoff)) == expected
 
 
 def test_click_after_cutoff_shows_as_not_clicked():

@@ -1,1 +1,1 @@
-"""From log files as people have them to rows with the event columns."""
+"""Log files and tables as people have them, to rows of their own columns. None of it needs Spark."""

@@ -1,64 +1,141 @@
-"""Parquet, in the types that Spark has."""
+"""Parquet, ORC and the data files of tables, in the types that Spark has."""
 
+import itertools
 from collections.abc import Collection, Iterator
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from longhist.jobs.config.sources import Files
-from longhist.jobs.ingest.logs.discovery import LogFile
-from longhist.jobs.ingest.logs.layout import Layout, match_columns
-from longhist.jobs.storage import locate
+from longhist.jobs.ingest.logs.inputs import Inputs, match_columns
+from longhist.jobs.ingest.logs.log_file import Layout, LogFile, Split
+from longhist.jobs.ingest.logs.shapes import Types
+from longhist.jobs.ingest.logs.streams import StoredBytes, open_bytes
+
+BATCH_ROWS = 1 << 15
+BATCH_BYTES = 32 << 20
+ROWS_MEASURED = 64
 
 
-def survey(file: LogFile, settings: Files, wanted: Collection[str]) -> Layout:
-    source = _open(file)
-    found = source.schema_arrow
-    names = match_columns(found.names, wanted)
-    # Hive and Spark write instants as INT96, which pyarrow takes for local times.
-    instants = {column.path for column in source.schema if column.physical_type == "INT96"}
-    types = {
-        name: pa.timestamp("us", "UTC") if column in instants else _for_spark(found.field(column).type)
-        for name, column in names.items()
-    }
-    return Layout(header=found.names, names=names, schema=pa.schema(types), has_rows=source.metadata.num_rows > 0)
+def layout(file: LogFile, inputs: Inputs) -> Layout:
+    if file.table:
+        return layout_of(file.table.schema, inputs, can_split=file.format == "delta")
+    with open_bytes(file) as stored:
+        if file.format == "orc":
+            from pyarrow import orc
+
+            stripes = orc.ORCFile(stored)
+            return layout_of(stripes.schema, inputs, has_rows=stripes.nrows > 0, can_split=True)
+        source = _parquet(stored)
+        # Hive and Spark write instants as INT96, which pyarrow takes for local times.
+        times = (
+            each for each in source.schema if each.physical_type == "INT96" or each.logical_type.type == "TIMESTAMP"
+        )
+        instants = iter([column.physical_type == "INT96" for column in times])
+        return layout_of(
+            source.schema_arrow,
+            inputs,
+            instants,
+            has_rows=source.metadata.num_rows > 0,
+            can_split=True,
+            row_bytes=_row_bytes(source, match_columns(source.schema_arrow.names, inputs.fields).values()),
+        )
 
 
-def read(file: LogFile, settings: Files, layout: Layout) -> Iterator[pa.Table]:
-    source = _open(file)
-    for batch in source.iter_batches(1 << 15, columns=list(dict.fromkeys(layout.names.values()))):
-        columns = {
-            name: pc.cast(
-                batch[column], options=pc.CastOptions(layout.schema.field(name).type, allow_time_truncate=True)
-            )
-            for name, column in layout.names.items()
+def layout_of(
+    schema: pa.Schema,
+    inputs: Inputs,
+    instants: Iterator[bool] | None = None,
+    *,
+    has_rows: bool = True,
+    can_split: bool = False,
+    row_bytes: int = 0,
+) -> Layout:
+    """`instants` says, for each timestamp in the schema in turn, whether it is in UTC though it has no zone."""
+    instants = itertools.chain(instants or (), itertools.repeat(False))
+    found = {column.name: _for_spark(column.type, instants) for column in schema}
+    names = match_columns(schema.names, inputs.fields)
+    types = inputs.narrow({name: found[column] for name, column in names.items()})
+    return Layout(
+        header=schema.names,
+        names={name: names[name] for name in types},
+        types=types,
+        has_rows=has_rows,
+        can_split=can_split,
+        row_bytes=row_bytes,
+    )
+
+
+def read(file: LogFile, types: Types, split: Split) -> Iterator[pa.Table]:
+    names = file.layout.names
+    columns = list(dict.fromkeys(names.values())) or list(file.layout.header[:1])
+    if file.table:
+        batches = file.table.read(file, columns, split)
+    else:
+        batches = (
+            _stripes(file, columns, split) if file.format == "orc" else (b for _, b in row_groups(file, columns, split))
+        )
+    for batch in batches:
+        cast = {
+            name: pc.cast(batch[column], options=pc.CastOptions(types[name], allow_time_truncate=True))
+            for name, column in names.items()
         }
-        yield pa.table(columns or batch)
+        yield pa.table(cast or {"__none": pa.nulls(len(batch))})
 
 
-def _open(file: LogFile) -> pq.ParquetFile:
-    files, path = locate(file.uri)
-    return pq.ParquetFile(files.open_input_file(path), pre_buffer=False, coerce_int96_timestamp_unit="us")
+def row_groups(file: LogFile, columns: Collection[str], split: Split) -> Iterator[tuple[int, pa.Table]]:
+    """Batches of a Parquet file, each with the number of its first row."""
+    with open_bytes(file) as stored:
+        source = _parquet(stored)
+        groups = split.of(source.num_row_groups)
+        first = sum(source.metadata.row_group(group).num_rows for group in range(groups.start))
+        present = [column for column in columns if column in source.schema_arrow.names]
+        batch_rows = min(BATCH_ROWS, 1 + BATCH_BYTES // max(_row_bytes(source, present), 1))
+        for batch in source.iter_batches(batch_rows, list(groups), present, use_threads=False) if groups else ():
+            yield first, pa.Table.from_batches([batch])
+            first += len(batch)
 
 
-def _for_spark(found: pa.DataType) -> pa.DataType:
+def _stripes(file: LogFile, columns: Collection[str], split: Split) -> Iterator[pa.Table]:
+    from pyarrow import orc
+
+    with open_bytes(file) as stored:
+        source = orc.ORCFile(stored)
+        for number in split.of(source.nstripes):
+            stripe = source.read_stripe(number, list(columns))
+            yield from (pa.table(stripe[start : start + BATCH_ROWS]) for start in range(0, len(stripe), BATCH_ROWS))
+
+
+def _parquet(stored: StoredBytes) -> pq.ParquetFile:
+    return pq.ParquetFile(stored, pre_buffer=False, coerce_int96_timestamp_unit="us", page_checksum_verification=True)
+
+
+def _row_bytes(source: pq.ParquetFile, columns: Collection[str]) -> int:
+    """From the first rows: the footer's sizes are of encoded values."""
+    first = next(source.iter_batches(ROWS_MEASURED, columns=list(set(columns)), use_threads=False), None)
+    return int(first.nbytes // len(first)) if first else 0
+
+
+def _for_spark(found: pa.DataType, instants: Iterator[bool]) -> pa.DataType:
     types = pa.types
     if types.is_dictionary(found):
-        return _for_spark(found.value_type)
+        return _for_spark(found.value_type, instants)
     if types.is_map(found):
-        return pa.map_(_for_spark(found.key_type), _for_spark(found.item_type))
+        return pa.map_(_for_spark(found.key_type, instants), _for_spark(found.item_type, instants))
     if types.is_list(found) or types.is_large_list(found) or types.is_fixed_size_list(found):
-        return pa.list_(_for_spark(found.value_type))
+        return pa.list_(_for_spark(found.value_type, instants))
     if types.is_struct(found):
-        return pa.struct({field.name: _for_spark(field.type) for field in found})
+        return pa.struct({field.name: _for_spark(field.type, instants) for field in found})
     if types.is_timestamp(found):
-        return pa.timestamp("us", found.tz and "UTC")
+        return pa.timestamp("us", "UTC" if next(instants) or found.tz else None)
     if types.is_integer(found):
         return pa.decimal128(20) if found == pa.uint64() else pa.int64()
     if types.is_float16(found):
         return pa.float32()
-    if types.is_large_binary(found) or types.is_fixed_size_binary(found) or isinstance(found, pa.UuidType):
+    if types.is_decimal(found) and found.precision <= 38:
+        return pa.decimal128(found.precision, found.scale)
+    binary = (types.is_binary, types.is_large_binary, types.is_binary_view, types.is_fixed_size_binary)
+    if any(test(found) for test in binary) or isinstance(found, pa.UuidType):
         return pa.binary()
-    as_is = (types.is_boolean, types.is_floating, types.is_decimal128, types.is_date32, types.is_binary)
+    as_is = (types.is_null, types.is_boolean, types.is_floating, types.is_date32)
     return found if any(test(found) for test in as_is) else pa.string()

@@ -1,99 +1,116 @@
-"""JSON Lines. Spark parses the lines, with numbers as text so that no id is rounded; here we find their shape."""
+"""JSON objects, one to a line or several, as Firehose writes them."""
 
+import itertools
 import json
-from collections.abc import Collection, Iterator
-from typing import Any
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import IO
 
 import pyarrow as pa
 
-from longhist.jobs.config.sources import Files
-from longhist.jobs.ingest.logs.discovery import LogFile
-from longhist.jobs.ingest.logs.layout import (
+from longhist.jobs.ingest.logs import records
+from longhist.jobs.ingest.logs.inputs import Inputs
+from longhist.jobs.ingest.logs.log_file import (
     MAX_ROW_CHARS,
-    NOT_TEXT,
-    UNDECODABLE,
+    SHOWN_CHARS,
     Layout,
+    LogFile,
+    Split,
     UnreadableError,
-    match_columns,
-    open_text,
     rejects,
 )
+from longhist.jobs.ingest.logs.shapes import Types
+from longhist.jobs.ingest.logs.streams import open_text
 
-LINE = "__line"
-NOT_JSON = "no JSON object on one line, or one whose nesting differs from the other rows'"
-MAX_KEYS = 1000  # an object with more is a map, and stays JSON text
+BATCH_CHARS = 2 << 20
+NOT_JSON = "no whole JSON object"
+TOO_LONG = f"over {MAX_ROW_CHARS:,} characters"
 
-Shape = Any
-"""None for null, "boolean", "text", "map", a list of one shape, or a dict of shapes."""
+DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant={"Infinity": "inf", "-Infinity": "-inf"}.get)
+GAP = re.compile(r"[\s,\x1e\ufeff]*")  # what writers put between objects
+NEXT_OBJECT = re.compile(r'\}[ \t]*(?=\{[ \t]*")')
 
 
-def survey(file: LogFile, settings: Files, wanted: Collection[str]) -> Layout:
-    shape: dict[str, Shape] = {}
-    has_rows = False
-    for lines in _lines(file, settings):
-        has_rows = True
-        for line in lines:
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError):
+@dataclass
+class _Batch:
+    objects: list[records.Record] = field(default_factory=list)
+    broken: dict[str, list[str]] = field(default_factory=lambda: {NOT_JSON: [], TOO_LONG: []})
+    chars: int = 0
+
+
+def layout(file: LogFile, inputs: Inputs) -> Layout:
+    """Every object is parsed, since any may be the first to have a field."""
+    row_chars, has_rows = 0, False
+
+    def objects() -> Iterator[list[records.Record]]:
+        nonlocal row_chars, has_rows
+        with open_text(file, Split()) as text:
+            for batch in itertools.islice(_batches(text), 1 if file.sample else None):
+                has_rows |= any([batch.objects, *batch.broken.values()])
+                row_chars = max(row_chars, batch.chars // max(len(batch.objects), 1))
+                yield batch.objects
+
+    found = records.layout(objects(), inputs)
+    if has_rows and not found.header:
+        raise UnreadableError(
+            "it is not JSON Lines, which has each object whole on one line. "
+            "If it is compressed or not UTF-8, set `compression` or `encoding`."
+        )
+    can_split = not file.compression and file.settings.encoding == "utf-8"
+    return replace(found, has_rows=has_rows, can_split=can_split, row_bytes=row_chars)
+
+
+def read(file: LogFile, types: Types, split: Split) -> Iterator[pa.Table]:
+    inputs = Inputs.of(file.settings)
+    with open_text(file, split) as text:
+        for batch in _batches(text):
+            yield from itertools.starmap(rejects, batch.broken.items())
+            yield from records.columns(batch.objects, types, inputs)
+
+
+def _batches(text: IO[str]) -> Iterator[_Batch]:
+    batch = _Batch()
+    for found, size in _objects(text):
+        if size > MAX_ROW_CHARS:
+            batch.broken[TOO_LONG].append(found if isinstance(found, str) else "")
+        elif isinstance(found, str):
+            batch.broken[NOT_JSON].append(found)
+        else:
+            batch.objects.append(found)
+        batch.chars += size
+        if batch.chars >= BATCH_CHARS:
+            yield batch
+            batch = _Batch()
+    yield batch
+
+
+def _objects(text: IO[str]) -> Iterator[tuple[records.Record | str, int]]:
+    """Each object, or the start of what stands in its place, and its length. A line is read in pieces if it is long."""
+    held, is_rejected = "", False  # the unread end of a piece; and whether it continues a row that was too long
+    while line := held + (piece := text.readline(MAX_ROW_CHARS)):
+        is_cut = len(piece) == MAX_ROW_CHARS and not piece.endswith("\n")
+        at, held = 0, ""
+        while (at := GAP.match(line, at).end()) < len(line):  # type: ignore[union-attr]
+            found, end = (None, 0) if is_rejected else _decode(line, at)
+            if isinstance(found, dict):
+                yield found, end - at
+                at = end
                 continue
-            for key, value in row.items() if isinstance(row, dict) else ():
-                if (known := shape.get(key)) != "text" or isinstance(value, list | dict):
-                    shape[key] = widen(known, _shape_of(value))
-    if has_rows and not shape:
-        raise UnreadableError("it is not JSON Lines, which has one whole object on each line.")
-    names = match_columns(list(shape), wanted)
-    shapes = {name: shape[key] for name, key in names.items()}
-    return Layout(
-        header=list(shape), names=names, schema=pa.schema({LINE: pa.string()}), shape=shapes, has_rows=has_rows
-    )
+            following = NEXT_OBJECT.search(line, at)
+            if is_cut and not following and len(line) - at <= MAX_ROW_CHARS:
+                held = line[at:]
+                break
+            end = following.end() if following else len(line)
+            if not is_rejected:
+                yield line[at : min(end, at + SHOWN_CHARS)].strip(), end - at
+            at, is_rejected = end, is_cut and not following
+            held = line[-2:] if is_rejected else ""  # the next object may begin across the cut
+        is_rejected &= is_cut
 
 
-def read(file: LogFile, settings: Files, layout: Layout) -> Iterator[pa.Table]:
-    for lines in _lines(file, settings):
-        sound = [line for line in lines if len(line) <= MAX_ROW_CHARS and UNDECODABLE not in line]
-        yield pa.table({LINE: pa.array(sound, pa.string())})
-        if len(sound) < len(lines):
-            yield rejects(f"over {MAX_ROW_CHARS:,} characters", [line for line in lines if len(line) > MAX_ROW_CHARS])
-            yield rejects(NOT_TEXT, [line for line in lines if len(line) <= MAX_ROW_CHARS and UNDECODABLE in line])
-
-
-def widen(one: Shape, other: Shape) -> Shape:
-    """A shape for both. Where they cannot agree the more nested wins, and rows of the other are rejected."""
-    if isinstance(one, dict) and isinstance(other, dict):
-        merged = one | {key: widen(one.get(key), shape) for key, shape in other.items()}
-        return merged if len(merged) <= MAX_KEYS else "map"
-    if isinstance(one, list) and isinstance(other, list):
-        return [widen(one[0], other[0])]
-    return max(one, other, key=_rank)
-
-
-def arrow_type(shape: Shape) -> pa.DataType:
-    if isinstance(shape, dict) and shape:
-        return pa.struct({key: arrow_type(inner) for key, inner in shape.items()})
-    if isinstance(shape, list):
-        return pa.list_(arrow_type(shape[0]))
-    return pa.bool_() if shape == "boolean" else pa.string()
-
-
-def _rank(shape: Shape) -> int:
-    name = type(shape).__name__ if isinstance(shape, list | dict) else shape
-    return [None, "boolean", "text", "list", "dict", "map"].index(name)
-
-
-def _shape_of(value: object) -> Shape:
-    if isinstance(value, dict):
-        return {key: _shape_of(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        shape = None
-        for inner in value if value and isinstance(value[0], list | dict | None) else value[:1]:
-            shape = widen(shape, _shape_of(inner))
-        return [shape]
-    return None if value is None else "boolean" if isinstance(value, bool) else "text"
-
-
-def _lines(file: LogFile, settings: Files) -> Iterator[list[str]]:
-    with open_text(file, settings.encoding) as text:
-        while block := text.readlines(4 << 20):
-            if lines := [line for line in map(str.strip, block) if line]:
-                yield lines
+def _decode(line: str, at: int) -> tuple[object, int]:
+    try:
+        return DECODER.raw_decode(line, at)
+    except (ValueError, RecursionError):
+        return None, at

@@ -4,7 +4,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from project import Project, day, event
+from project import Project, crowd, day, event
+
+from longhist.jobs.ingest.mapping import frames, job
 
 SHARED = Path(__file__).parents[4] / "shared/data"
 
@@ -89,6 +91,42 @@ def test_only_new_or_changed_files_are_read_and_merged_even_after_a_move(project
     assert moved.load()["rows"] == 0
     assert moved.warehouse.timelines.pin().version == version
     assert moved.items("puid:1") == ["late", "a", "b"]
+
+
+def test_moving_the_config_reads_nothing_again_and_undoes_no_retraction(project):
+    days = ["--from", "2026-01-02", "--to", "2026-01-02"]
+    project.log("good.csv", [event("1", 1, "wrong")])
+    project.log("bots.csv", [event("bot", 1)])
+    project.load()
+    project.run("backfill", *days, "--retract", "bots.csv")
+    for folder, up in (("conf/prod", "../.."), ("logs", ".."), ("..", project.folder.name)):
+        project.file = project.folder / folder / "longhist.toml"
+        project.file.parent.mkdir(parents=True, exist_ok=True)
+        path = "*.csv" if folder == "logs" else f"{up}/logs/*.csv"
+        project.configure(f'[sources.log]\npath = "{path}"', top=f'warehouse = "{up}/warehouse"')
+        assert project.run("status")["sources"]["log"]["unread_files"] == 0
+        assert project.load()["files"] == 0
+    project.log("good.csv", [event("1", 1, "mended")])
+    project.run("backfill", *days, "--retract", "bots.csv")
+    assert (list(project.timelines()), project.items("puid:1")) == (["puid:1"], ["mended"])
+
+
+def test_ledger_of_format_1_follows_a_config_that_has_moved(tmp_path, redis_url):
+    shutil.copytree(Path(__file__).parents[2] / "fixtures/format-1", tmp_path, dirs_exist_ok=True)
+    project = Project(tmp_path / "conf", redis_url)
+    project.configure('[sources.log]\npath = "../logs"', top='warehouse = "../warehouse"')
+    assert project.load()["files"] == 0
+
+
+def test_large_files_are_split_and_spread_over_partitions(project, monkeypatch):
+    monkeypatch.setattr(frames, "TASK_BYTES", 4000)
+    monkeypatch.setattr(job, "PARTITION_BYTES", 4000)
+    rows = crowd(40)
+    project.log("a.csv", [*rows, *rows[:50], event("bad", 1, surface="?")])
+    report = project.load()
+    assert (report["accepted"], report["duplicates"], report["rejected"]) == (200, 50, 1)
+    assert len(project.warehouse.events.table.snapshot().of("event")) > 2
+    assert sum(rows for _, rows in project.warehouse.events.ledger().landed[0].hours) == 200
 
 
 def test_catalog_is_joined_as_it_is_when_the_log_is_read_and_never_doubles_an_event(project):

@@ -75,9 +75,12 @@ SAME = {
     "dt=2026-01-01/_part.csv": CLEAN,
     "zipped.csv.gz": CLEAN,
     "lines.jsonl": "\n\n".join(map(json.dumps, RECORDS)),
+    "glued.json": "".join(map(json.dumps, RECORDS)),
+    "fraction.json": "\n".join(map(json.dumps, [RECORDS[0] | {"timestamp": 1767261600.0}, RECORDS[1]])),
+    "_dt=2026-01-01/part.csv": CLEAN,
     "zipped.json.gz": "\ufeff" + "\r\n".join(map(json.dumps, RECORDS)),
 }
-IDS = ["9007199254740993", "-5", "0042", "пользователь", "a:b", "{x}", "*", "$(id)", "1e3", "None"]
+IDS = ["9007199254740993", "-5", "0042", "пользователь", "a:b", "{x}", "*", "$(id)", "1e3", "Nan", "77.10"]
 
 GOOD = "".join(f"{day(1)},u,feed,{number},0,x\n" for number in range(2000))
 REFUSED = {
@@ -98,8 +101,8 @@ REFUSED = {
 }
 BAD_ROWS = {
     f"{day(1)},,feed,1,0,x": ("no puid or uniq_id", ""),
-    f"{day(1)},NaN,feed,1,0,x": ("no puid or uniq_id", "NaN"),
-    f"{day(1)},null,feed,1,0,x": ("no puid or uniq_id", "null"),
+    f"{day(1)},NA,feed,1,0,x": ("no puid or uniq_id", "NA"),
+    f"{day(1)},1.23457E+11,feed,1,0,x": ("a floating-point puid that has lost digits", "1.23457E+11"),
     "2026,b,feed,1,0,x": ("no timestamp that can be read", "2026"),
     "2026-02-30,b,feed,1,0,x": ("no timestamp that can be read", "2026-02-30"),
     "2999-01-01,b,feed,1,0,x": ("a timestamp over a day in the future", "2999-01-01"),

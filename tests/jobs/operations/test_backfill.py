@@ -57,6 +57,42 @@ def test_removed_file_or_reused_path_loses_nothing_until_it_is_retracted(project
     assert project.run("backfill", *DAY_2, "--retract", project.folder / "logs/l*.csv")["retracted"] == [
         "logs/latest.csv"
     ]
-    project.run("backfill", "--from", "2026-01-01", "--to", "2026-01-09")
     project.load()
-    assert list(project.timelines()) == ["puid:1"]
+    assert (project.items("puid:1"), project.items("puid:2")) == (["removed"], ["new"] * 24)
+
+
+def test_retraction_keeps_to_its_days_until_a_later_backfill_of_them(project):
+    project.log("1.csv", [event("1", 0.5, "first")])
+    project.log("2.csv", [event("1", 1.5, "second")])
+    project.log("3.csv", [event("1", 1.9, "straggler"), event("1", 2.5, "third")])
+    project.load()
+    for _ in range(2):
+        project.run("backfill", *DAY_2, "--retract", "*.csv")
+        assert project.load()["rows"] == 0
+        assert project.items("puid:1") == ["first", "third"]
+    assert "no file with events of 2026-01-02" in project.fail("backfill", *DAY_2, "--retract", "1.csv", exit_code=2)
+    assert project.run("backfill", "--from", "2026-01-03", "--to", "2026-01-03")["restored"] == []
+    assert project.items("puid:1") == ["first", "third"]
+
+    assert project.run("backfill", *DAY_2)["restored"] == ["logs/2.csv", "logs/3.csv"]
+    assert project.items("puid:1") == ["first", "second", "straggler", "third"]
+    assert project.run("status")["sources"]["log"]["changed_files"] == []
+
+
+def test_days_with_no_logs_fail_and_an_old_file_is_no_sign_of_life(project):
+    project.log("2.csv", [event("1", 1.5)])
+    project.log("5.csv", [event("1", 4.5)])
+    project.load()
+    assert project.run("backfill", *DAY_2)["files"] == 0
+    for first, last, message in [("03", "04", "run from 2026-01-02 to 2026-01-05"), ("05", "02", "is after --to")]:
+        assert message in project.fail("backfill", "--from", f"2026-01-{first}", "--to", f"2026-01-{last}", exit_code=2)
+
+    last_arrival = project.run("status")["sources"]["log"]["newest_file_read_at"]
+    project.log("2.csv", [event("1", 1.5, "mended")])
+    project.load()
+    project.log("found later.csv", [event("2", 1.5)])
+    assert project.run("backfill", *DAY_2)["replaced"] == ["logs/2.csv"]
+    assert project.run("status")["sources"]["log"]["newest_file_read_at"] == last_arrival
+
+    (project.folder / "logs/5.csv").unlink()
+    assert "logs/5.csv did" in project.fail("backfill", "--from", "2026-01-05", "--to", "2026-01-05", exit_code=2)
