@@ -27,7 +27,7 @@ def longhist_dag(config: Config, name: str, docs: str, *, schedule: Any = None, 
         catchup=False,
         max_active_runs=1,
         # Shards are capped by their pool, or by `parallel_processes`.
-        max_active_tasks=max(16, config.encode.shards),
+        max_active_tasks=max(16, config.encode.shards, config.redis.publish_shards),
         default_args=_default_args(config),
         tags={"longhist", config.name},
         **options,
@@ -45,7 +45,7 @@ def command(config: Config, name: str, options: Arguments = (), **overrides: Any
     return operator(options=options, **arguments | overrides)
 
 
-def mapped_command(config: Config, name: str, each: XComArg, **overrides: Any) -> Any:
+def mapped_command(config: Config, name: str, each: XComArg | list[list[str]], **overrides: Any) -> Any:
     """A task that runs `longhist NAME OPTIONS` for each list of options in `each`."""
     operator, arguments = _operator(config, name)
     return operator.partial(**arguments | overrides).expand(options=each)

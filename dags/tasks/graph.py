@@ -10,19 +10,22 @@ from longhist.dags.tasks.declare import command, mapped_command
 from longhist.dags.tasks.output import Report
 from longhist.jobs.config import Config
 
+AFTER_ENCODING = TriggerRule.NONE_FAILED_MIN_ONE_SUCCESS
+"""For the task after `plan` and `encode`. It must also run when no shard has work, and `encode` is skipped."""
 
-def refresh_after(config: Config, load: Command, *, merge: bool = True, plan_options: Arguments = ()) -> Command:
+
+def refresh_after(config: Config, load: Command, *, merge: bool = True, plan_options: Arguments = ()) -> Any:
     """Refresh the vectors after `load` has read logs, and report on them. Returns `publish`.
 
     If `load` refuses a file, the others have landed, so the refresh goes on. `status` then turns the run red.
     """
-    publish = command(config, "publish")
+    plan, encode = plan_and_encode(config, plan_options)
     if merge:
-        first = command(config, "merge", trigger_rule=TriggerRule.ALL_DONE)
-        first >> _encode_shards(config, plan_options, publish)
+        load >> command(config, "merge", trigger_rule=TriggerRule.ALL_DONE) >> plan
     else:
-        first = _encode_shards(config, plan_options, publish, trigger_rule=TriggerRule.ALL_DONE)
-    load >> first
+        plan.trigger_rule = TriggerRule.ALL_DONE
+        load >> plan
+    publish = [plan, encode] >> _publish(config)
     [load, publish] >> command(config, "status")
     return publish
 
@@ -44,8 +47,10 @@ def switch_after(config: Config, check: Command, name: str, options: Callable[[C
 
     # `promote` would export the version itself, but a catalog needs Spark, which GPU pods lack.
     export = command(config, "export", lambda context: [version(context)])
-    switch = command(config, name, as_planned)
-    check >> export >> _encode_shards(config, lambda context: ["--full", f"--model={version(context)}"], switch)
+    plan, encode = plan_and_encode(config, lambda context: ["--full", f"--model={version(context)}"])
+    switch = command(config, name, as_planned, trigger_rule=AFTER_ENCODING)
+    check >> export >> plan
+    [plan, encode] >> switch
     return switch
 
 
@@ -53,12 +58,17 @@ def passed_gate(gate: Report) -> str:
     return f"{gate['model_version']} may be promoted."
 
 
-def _encode_shards(config: Config, plan_options: Arguments, then: Command, **plan_overrides: Any) -> Command:
-    """plan >> a task for each shard with work >> `then`, which also runs when there is none. Returns `plan`."""
-    plan = command(config, "plan", plan_options, returns=_shard_options, **plan_overrides)
-    then.trigger_rule = TriggerRule.NONE_FAILED_MIN_ONE_SUCCESS
-    then.set_upstream([plan, mapped_command(config, "encode", plan.output)])
-    return plan
+def plan_and_encode(config: Config, options: Arguments) -> tuple[Command, Any]:
+    """`plan`, and an `encode` for each shard that has work."""
+    plan = command(config, "plan", options, returns=_shard_options)
+    return plan, mapped_command(config, "encode", plan.output)
+
+
+def _publish(config: Config) -> Any:
+    if (shards := config.redis.publish_shards) == 1:
+        return command(config, "publish", trigger_rule=AFTER_ENCODING)
+    each = [[f"--shard={shard}/{shards}"] for shard in range(shards)]
+    return mapped_command(config, "publish", each, trigger_rule=AFTER_ENCODING)
 
 
 def _shard_options(plan: Report) -> list[list[str]]:

@@ -57,11 +57,11 @@ def test_parsing_twice_gives_the_same_dags(write_config):
     assert serialized(first) == serialized(second)
 
 
-def test_every_task_has_a_timeout_and_all_but_one_are_retried(write_config):
+def test_every_task_has_a_timeout_and_all_but_click_refreshes_are_retried(write_config):
     dags = build_dags(write_config('[airflow]\nretries = 5\ntimeouts = { encode = "90m" }'))
-    assert all(task.execution_timeout for task in tasks(dags))
+    assert [task.task_id for task in tasks(dags) if not task.execution_timeout] == ["backlog"]  # which runs nothing
     assert dags["longhist_daily"].get_task("encode").execution_timeout == timedelta(minutes=90)
-    assert {task.task_id for task in tasks(dags) if task.retries != 5} == {"refresh"}
+    assert {task.dag_id for task in tasks(dags) if task.retries != 5} == {"longhist_click"}
 
 
 def test_every_dag_has_a_docs_panel_that_says_more_than_its_description(write_config):

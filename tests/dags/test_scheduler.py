@@ -21,7 +21,7 @@ SETTINGS = "[encode]\nshards = 2\n[airflow]\nretries = 0\nparallel_processes = 2
 def project(tmp_path_factory, spark):
     with local_redis(tmp_path_factory.mktemp("redis")) as url:
         project = Project(tmp_path_factory.mktemp("dags"), url)
-        project.configure(more=SETTINGS)
+        project.configure(redis="publish_shards = 2", more=SETTINGS)
         project.log("first.csv", crowd(len(USERS)))
         project.load()
         project.serve()
@@ -66,7 +66,7 @@ def test_a_refused_file_turns_the_run_red_after_the_others_have_reached_redis(pr
     assert run.state == "failed"
     assert states(run) == {
         "ingest": "failed",
-        **dict.fromkeys(["merge", "plan", "encode[0]", "encode[1]", "publish"], "success"),
+        **dict.fromkeys(["merge", "plan", "encode[0]", "encode[1]", "publish[0]", "publish[1]"], "success"),
         "status": "upstream_failed",
     }
     assert "misread.csv" in run.failures[0]
@@ -75,14 +75,16 @@ def test_a_refused_file_turns_the_run_red_after_the_others_have_reached_redis(pr
     lines = [json.loads(line)["event"] for line in run["ingest"].log.read_text().splitlines()]
     assert [line for line in lines if line.startswith("Failed, and a retry would not help") and "misread.csv" in line]
     assert not [line for line in lines if line.startswith("{")]
-    assert f"Wrote {run['publish'].report['written']} vectors to Redis." in run["publish"].log.read_text()
+    assert f"Wrote {run['publish[0]'].report['written']} vectors to Redis." in run["publish[0]"].log.read_text()
 
 
 def test_a_run_with_nobody_to_encode_starts_no_shard_and_still_refills_an_emptied_redis(project, api):
     project.redis.flushall()
     run = api.run("longhist_weekly")
     assert states(run) == {
-        **dict.fromkeys(["ingest", "merge", "plan", "publish", "status", "audit", "upkeep"], "success"),
+        **dict.fromkeys(
+            ["ingest", "merge", "plan", "publish[0]", "publish[1]", "status", "audit", "upkeep"], "success"
+        ),
         "encode": "skipped",
     }
     assert run.state == "success"
@@ -105,7 +107,8 @@ def test_a_burst_of_clicks_makes_one_run(project, api):
     for user in [*USERS[:5], "puid:stranger"] * 20:
         project.store.notify_click(user)
     [started] = eventually(lambda: api.runs("longhist_click"))
-    assert api.wait("longhist_click", started["dag_run_id"]).state == "success"
+    run = api.wait("longhist_click", started["dag_run_id"])
+    assert (run.state, [task.task for task in run.tasks if task.tries]) == ("success", ["refresh"])
     after = project.vectors(USERS)
     assert [user for user in USERS if after[user].cutoff > before[user].cutoff] == USERS[:5]
     assert project.run("status")["pending_clicks"] == 0
@@ -180,7 +183,7 @@ def test_clearing_an_old_shard_beside_a_live_run_moves_nothing_back(project, api
     project.log("later.csv", [event("latecomer", 32)])
     live = api.trigger("longhist_daily")
     clear = {"dag_run_id": old, "task_ids": ["encode", "publish"], "dry_run": False, "only_failed": False}
-    assert api.call("POST", "/dags/longhist_weekly/clearTaskInstances", json=clear)["total_entries"] == 2
+    assert api.call("POST", "/dags/longhist_weekly/clearTaskInstances", json=clear)["total_entries"] == 3
     assert [api.wait("longhist_weekly", old).state, api.wait("longhist_daily", live).state] == ["success"] * 2
 
     found = project.store.get("puid:changing")
