@@ -4,7 +4,7 @@ from pathlib import Path
 
 from airflow.sdk import DAG
 
-from longhist.dags import backfill, click, daily, forget, retrain, rollout, status, weekly
+from longhist.dags import backfill, click, daily, forget, recover, retrain, rollout, status, weekly
 from longhist.dags.tasks.placement import check_pods
 from longhist.jobs.config import load_config
 from longhist.jobs.errors import UsageError
@@ -13,7 +13,7 @@ __all__ = ["build_dags"]
 
 BUILDERS = (
     *(daily.daily, weekly.weekly, click.click, retrain.retrain, status.status),
-    *(backfill.backfill, rollout.promote, rollout.rollback, rollout.retire, forget.forget),
+    *(backfill.backfill, rollout.promote, rollout.rollback, rollout.retire, forget.forget, recover.recover),
 )
 SCHEDULED = ("daily", "weekly", "retrain", "status")
 

@@ -12,7 +12,19 @@ from longhist.jobs.cli.command import command
 if TYPE_CHECKING:
     from longhist.jobs.config import Config
 
-DAGS = ("daily", "weekly", "click", "retrain", "status", "backfill", "promote", "rollback", "retire", "forget")
+DAGS = (
+    "daily",
+    "weekly",
+    "click",
+    "retrain",
+    "status",
+    "backfill",
+    "promote",
+    "rollback",
+    "retire",
+    "forget",
+    "recover",
+)
 
 
 @command(needs_config=False)

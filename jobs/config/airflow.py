@@ -13,7 +13,9 @@ IMAGE_USER_ID = 50_000  # the user of both images, and of Airflow's own
 TIMEOUTS = {
     **dict.fromkeys(["models", "publish", "retire", "status"], timedelta(hours=2)),
     **dict.fromkeys(["audit", "export", "forget", "ingest", "merge", "plan", "refresh"], timedelta(hours=6)),
-    **dict.fromkeys(["backfill", "encode", "evaluate", "promote", "rollback", "upkeep"], timedelta(hours=24)),
+    **dict.fromkeys(
+        ["backfill", "encode", "evaluate", "promote", "recover", "rollback", "upkeep"], timedelta(hours=24)
+    ),
     "train": timedelta(days=7),
 }
 

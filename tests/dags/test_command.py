@@ -61,7 +61,7 @@ def test_a_plain_mistake_is_not_retried(tmp_path, redis_url, task_run):
         assert task.lines[-1][0] == logging.ERROR
 
     fails_at_once("No model version", "daily", "plan")
-    fails_at_once("2 of 2", "forget", "forget", {"users": ["puid:1", "42"]})
+    fails_at_once("mistyped.txt", "forget", "forget", {"from_file": "mistyped.txt"})
     fails_at_once("is live", "retire", "retire", {"model_version": project.serve()})
 
 
@@ -89,6 +89,12 @@ def test_an_automatic_promotion_retires_old_versions(run):
     reports = {"train": {"model_version": "v2"}, "plan": {"cutoff": "T"}}
     promoted = run(ECHO, "retrain", "promote", settings="auto_promote = true", reports=reports)
     assert promoted["argv"] == ["promote", "--json", "v2", "--retire-old", "--cutoff=T"]
+
+
+def test_recovering_needs_its_box_ticked(run):
+    with pytest.raises(AirflowFailException, match="Nothing was changed"):
+        run(ECHO, "recover", "recover")
+    assert run(ECHO, "recover", "recover", {"confirm": True})["argv"] == ["recover", "--json"]
 
 
 def test_blank_lines_in_a_form_are_ignored(run, write_config):

@@ -78,7 +78,8 @@ def test_status_runs_every_hour_unless_nothing_is_scheduled(write_config):
 
 def test_status_and_the_dags_that_only_people_start_are_not_paused(write_config):
     ready = {name for name, dag in build_dags(write_config("")).items() if dag.is_paused_upon_creation is False}
-    assert ready == {f"longhist_{name}" for name in ("status", "backfill", "promote", "rollback", "retire", "forget")}
+    by_hand = ("backfill", "promote", "rollback", "retire", "forget", "recover")
+    assert ready == {f"longhist_{name}" for name in ("status", *by_hand)}
 
 
 def test_two_names_share_no_dag_pool_or_asset(write_config):
