@@ -84,7 +84,7 @@ class SentinelGroup:
         self.url = f"redis+sentinel://127.0.0.1:{free_port()},127.0.0.1:{self.sentinel.port}/vectors"
 
     def has_failed_over(self):
-        return self.sentinel.client.sentinel_master("vectors")["port"] == self.replica.port
+        return self.sentinel.client.sentinel_masters()["vectors"]["port"] == self.replica.port
 
 
 def _cluster(node, *arguments):
