@@ -9,7 +9,7 @@ from longhist.jobs.config import Config
 PROMOTE_DOCS = """\
 Encode and publish everyone for a model version, then make it live.
 
-The retrain DAG's last task names the version. The live one changes in a single step at the very end, so a red or
+The retrain DAG's `train_all_days` names the version. The live one changes in a single step at the very end, so a red or
 stopped run leaves the ranker as it was. Trigger it again to go on where it stopped.
 
 If `check` is red, the version is worse than the live one, or Redis has no room for it, and nothing was encoded.

@@ -7,7 +7,7 @@ from longhist.jobs.config.section import nearest
 
 
 def model_version() -> Param:
-    about = "As the last task of the retrain DAG lists it, or `longhist models`."
+    about = "As the retrain DAG's `train_all_days` names it, or `longhist models`."
     return Param(
         type="string", pattern=r"^\s*[A-Za-z0-9][A-Za-z0-9_.-]*\s*$", title="Model version", description_md=about
     )

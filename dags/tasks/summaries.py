@@ -7,7 +7,7 @@ from longhist.dags.tasks.output import Report
 TEMPLATES = {
     "audit": "The sampled vectors in Redis agree with the plain model.",
     "encode": "Encoded {encoded:,} users; {unchanged:,} were unchanged.",
-    "evaluate": "Evaluated {model_version}. The full report is {report}.",
+    "evaluate": "Evaluated {model_version}. The full report is {report}",
     "export": "{model_version} is exported for the ranker.",
     "forget": "Forgot {forgotten:,} users, of whom {had_data:,} had data.",
     "ingest": "Read {rows:,} new rows: {accepted:,} accepted, {rejected:,} rejected.",
@@ -18,7 +18,7 @@ TEMPLATES = {
     "refresh": "Encoded {encoded:,} users who clicked, and wrote {written:,} vectors to Redis.",
     "retire": "{retired} is no longer served.",
     "rollback": "The live version is {live} again.",
-    "train": "Trained {model_version}.",
+    "train": "{summary}",
 }
 
 

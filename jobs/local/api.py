@@ -34,7 +34,7 @@ class TaskRun:
         fields = (self.report or {}).items()
         counts = [f"{name} {n:,}" for name, n in fields if type(n) is int and n and not name.endswith("_version")]
         ran = f"{self.seconds:>5.0f} s  {', '.join(counts)}" if self.tries else ""
-        return f"{self.task:<11}{self.state:<9}{ran}".rstrip()
+        return f"{self.task:<16}{self.state:<9}{ran}".rstrip()
 
 
 @dataclass(frozen=True)

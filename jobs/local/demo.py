@@ -82,7 +82,7 @@ def run_demo(folder: Path) -> Iterator[tuple[Stack, DemoReport]]:
             stack.watch_clicks()
             retrain = _succeeded(api.run("longhist_retrain"))
             evaluation = retrain["evaluate"].report or {}
-            version = evaluation["model_version"]
+            version = (retrain["train_all_days"].report or {})["model_version"]
             promote = _succeeded(api.run("longhist_promote", {"model_version": version}))
             user = _deliver_new_logs(folder)
             daily = _succeeded(api.run("longhist_daily"))

@@ -207,7 +207,7 @@ def test_pods_take_logs_to_redis_through_a_preemption_and_show_no_secret(tmp_pat
         found = VectorStore.from_url(url, timeout=10).get_many(f"puid:{number}" for number in range(1, 401))
 
     assert (retrain["encode[0]"].tries, retrain["encode[1]"].tries) == (1, 2)
-    assert {vector.model_version for vector in found if vector} == {retrain["train"].report["model_version"]}
+    assert {vector.model_version for vector in found if vector} == {retrain["train_all_days"].report["model_version"]}
     on_cuda = {pod["spec"]["containers"][0]["args"][0] for pod in node.pods if pod["spec"].get("nodeSelector")}
     assert on_cuda == {"encode", "evaluate", "promote", "train"}
     assert not cluster.admin.get(PODS).json()["items"]

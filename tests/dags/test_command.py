@@ -1,5 +1,6 @@
 """The task layer, without a scheduler: around real commands, and around programs that behave as one can."""
 
+import itertools
 import json
 import logging
 import signal
@@ -85,10 +86,24 @@ def test_a_backfill_that_was_refused_is_not_followed_by_a_refresh(run):
         run(ECHO, "backfill", "plan", form)
 
 
-def test_an_automatic_promotion_retires_old_versions(run):
-    reports = {"train": {"model_version": "v2"}, "plan": {"cutoff": "T"}}
-    promoted = run(ECHO, "retrain", "promote", settings="auto_promote = true", reports=reports)
-    assert promoted["argv"] == ["promote", "--json", "v2", "--retire-old", "--cutoff=T"]
+def test_retraining_gates_a_candidate_and_promotes_it_once_it_has_learned_all_days(write_config, task_run):
+    config = write_config("[airflow]\nauto_promote = true")
+    versions = {"train": "candidate", "train_all_days": "final", "check": "final"}
+    reports = {task: {"model_version": version} for task, version in versions.items()} | {"plan": {"cutoff": "T"}}
+    commands = {
+        "train": "train --json --continue-from=live",
+        "evaluate": "evaluate --json --model=candidate",
+        "gate": "promote --json candidate --dry-run",
+        "train_all_days": "train --json --continue-from=candidate --all-days",
+        "check": "promote --json final --retire-old --dry-run",
+        "export": "export --json final",
+        "plan": "plan --json --full --model=final",
+        "promote": "promote --json final --retire-old --cutoff=T",
+    }
+    for earlier, name in itertools.pairwise(["merge", *commands]):
+        task = task_run(config, "retrain", name, reports=reports)
+        assert " ".join(task.operator.command_line(task.context)) == commands[name]
+        assert earlier in task.operator.upstream_task_ids
 
 
 def test_recovering_needs_its_box_ticked(run):

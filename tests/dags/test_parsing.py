@@ -97,7 +97,8 @@ def test_two_names_share_no_dag_pool_or_asset(write_config):
 def test_click_refreshes_never_queue_for_the_gpus_of_a_weekly_refresh(write_config, setting, pool):
     dags = build_dags(write_config(f"{GPU_POOL}train_gpus = 4\n{setting}"))
     on_gpus = {(task.task_id, task.pool_slots) for task in tasks(dags) if task.pool == "longhist_gpu"}
-    assert on_gpus == {("encode", 1), ("evaluate", 1), ("check", 1), ("promote", 1), ("train", 4)}
+    one_gpu = {(task, 1) for task in ("encode", "evaluate", "gate", "check", "promote")}
+    assert on_gpus == one_gpu | {("train", 4), ("train_all_days", 4)}
     assert dags["longhist_click"].get_task("refresh").pool == pool
 
 
