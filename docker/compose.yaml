@@ -42,7 +42,8 @@ services:
   redis:
     image: redis:7
     restart: unless-stopped
-    command: [redis-server, --maxmemory-policy, noeviction]
+    # With only snapshots, reads would fail after each restart, until the next publish.
+    command: [redis-server, --maxmemory-policy, noeviction, --appendonly, "yes"]
     ports: ["127.0.0.1:6379:6379"]
     volumes: [redis:/data]
     healthcheck: {test: [CMD, redis-cli, ping], interval: 2s, retries: 30}

@@ -37,20 +37,41 @@ def promote_version(config: Config, options: Callable[[Context], list[str]]) -> 
 
 
 def switch_after(config: Config, check: Command, name: str, options: Callable[[Context], list[str]]) -> Command:
-    """export >> plan >> encode >> `name`, for the version that `check` reports. Returns the last."""
+    """export >> plan >> encode >> `name`, for the version that `check` reports. Returns the last.
+
+    With `publish_shards`, `serve` and the shards of `publish` come before it, and it only makes the version live.
+    """
 
     def version(context: Context) -> str:
         return str(report_of(check.task_id, context)["model_version"])
 
-    def as_planned(context: Context) -> list[str]:
-        return [*options(context), f"--cutoff={report_of('plan', context)['cutoff']}"]
+    def cutoff(context: Context) -> str:
+        return f"--cutoff={report_of('plan', context)['cutoff']}"
 
     # `promote` would export the version itself, but a catalog needs Spark, which GPU pods lack.
     export = command(config, "export", lambda context: [version(context)])
     plan, encode = plan_and_encode(config, lambda context: ["--full", f"--model={version(context)}"])
-    switch = command(config, name, as_planned, trigger_rule=AFTER_ENCODING)
     check >> export >> plan
-    [plan, encode] >> switch
+    if config.redis.publish_shards == 1:
+        switch = command(
+            config, name, lambda context: [*options(context), cutoff(context)], trigger_rule=AFTER_ENCODING
+        )
+        [plan, encode] >> switch
+        return switch
+
+    serve = command(
+        config,
+        "promote",
+        # --force, since `check` has applied the gate.
+        lambda context: [version(context), "--force", "--beside", "--no-publish", cutoff(context)],
+        task_id="serve",
+        trigger_rule=AFTER_ENCODING,
+        describe=lambda served: f"{served['model_version']} is encoded, and ready to be published.",
+        returns=lambda served: [[f"--model={served['model_version']}", *shard] for shard in _publish_shards(config)],
+    )
+    switch = command(config, name, lambda context: [*options(context), "--no-publish", cutoff(context)])
+    [plan, encode] >> serve
+    mapped_command(config, "publish", serve.output) >> switch
     return switch
 
 
@@ -65,10 +86,13 @@ def plan_and_encode(config: Config, options: Arguments) -> tuple[Command, Any]:
 
 
 def _publish(config: Config) -> Any:
-    if (shards := config.redis.publish_shards) == 1:
+    if config.redis.publish_shards == 1:
         return command(config, "publish", trigger_rule=AFTER_ENCODING)
-    each = [[f"--shard={shard}/{shards}"] for shard in range(shards)]
-    return mapped_command(config, "publish", each, trigger_rule=AFTER_ENCODING)
+    return mapped_command(config, "publish", _publish_shards(config), trigger_rule=AFTER_ENCODING)
+
+
+def _publish_shards(config: Config) -> list[list[str]]:
+    return [[f"--shard={shard}/{config.redis.publish_shards}"] for shard in range(config.redis.publish_shards)]
 
 
 def _shard_options(plan: Report) -> list[list[str]]:

@@ -47,7 +47,9 @@ def promote(
     published = NOTHING_PUBLISHED if no_publish else publish(config, warehouse, [version])
     retired = []
     if beside:
-        if version not in warehouse.rollout.state().beside:
+        rollout = warehouse.rollout.state()
+        # The first step of a sharded rollout must not exempt the live version from `--retire-old`.
+        if version not in rollout.beside and not (no_publish and version == rollout.live):
             warehouse.rollout.record("serve", version)
     elif not published.failures:
         _make_live(config, warehouse, version, "promote")

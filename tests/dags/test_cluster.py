@@ -37,6 +37,8 @@ SETTINGS = """
 [model]
 size = "tiny"
 finetune_epochs = 1
+[redis]
+publish_shards = 2
 [encode]
 shards = 2
 [airflow]
@@ -207,6 +209,9 @@ def test_pods_take_logs_to_redis_through_a_preemption_and_show_no_secret(tmp_pat
         found = VectorStore.from_url(url, timeout=10).get_many(f"puid:{number}" for number in range(1, 401))
 
     assert (retrain["encode[0]"].tries, retrain["encode[1]"].tries) == (1, 2)
+    assert all(retrain[f"publish[{shard}]"].report["written"] for shard in (0, 1))
+    assert retrain["promote"].report["written"] == 0
+    assert retrain["promote"].report["findings"] == retrain["check"].report["findings"]
     assert {vector.model_version for vector in found if vector} == {retrain["train_all_days"].report["model_version"]}
     on_cuda = {pod["spec"]["containers"][0]["args"][0] for pod in node.pods if pod["spec"].get("nodeSelector")}
     assert on_cuda == {"encode", "evaluate", "promote", "train"}

@@ -142,7 +142,7 @@ def test_a_version_is_promoted_rolled_back_and_retired_from_forms(project, api):
     assert (promoted["promote"].report["encoded"], project.store.live_version()) == (0, new)
     rollback = api.run("longhist_rollback")
     assert (rollback.state, rollback["check"].report["live"]) == ("success", old)
-    assert project.store.live_version() == old
+    assert (project.store.live_version(), project.warehouse.rollout.state().beside) == (old, set())
     assert api.run("longhist_retire", {"model_version": new})["retire"].report["served"] == [old]
 
 
