@@ -38,11 +38,13 @@ class OriginLog:
         self._origin, self._erasures = keys.warehouse("origin"), keys.warehouse("erasures")
 
     def read(self) -> Origin | None:
+        """A damaged origin counts as none, and the next `advance` replaces it."""
         (text,) = self._connection.fetch([self._origin])
-        if text is None:
+        try:
+            fields = json.loads(text or "")
+            return Origin(fields["location"], {table: Commit(*commit) for table, commit in fields["commits"].items()})
+        except (ValueError, LookupError, TypeError, AttributeError):
             return None
-        fields = json.loads(text)
-        return Origin(fields["location"], {table: Commit(*commit) for table, commit in fields["commits"].items()})
 
     def advance(self, origin: Origin) -> None:
         """Each table keeps the later of its two commits, so jobs may call this in any order."""

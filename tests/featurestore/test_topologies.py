@@ -14,7 +14,10 @@ from redis_servers import Cluster, SentinelGroup
 from longhist.featurestore import (
     AsyncVectorStore,
     ClickWatch,
+    Commit,
+    Erasure,
     IncompletePublicationError,
+    Origin,
     RedisUnavailableError,
     VectorStore,
     VersionUnavailableError,
@@ -51,6 +54,15 @@ def use_everything(writer_url, ranker_url):
         assert writer.now() > writer.records("v1", [digest(USERS[1])])[0].cutoff
         writer.announce(2, {"v2": TERMS}, None)
         assert writer.delete("v1") == len(USERS) + 256
+
+        origin, erasure = Origin(["here"], {"rollout": Commit(3, "abc")}), Erasure(digest(USERS[0]), 7, CUTOFF)
+        writer.origin.advance(origin)
+        writer.origin.add_erasures([erasure])
+        with writer.begin("v2", (0, 2)) as shard:
+            shard.complete()
+        assert writer.oldest_shard("v2", 2) == 1
+        writer.delete_all()
+        assert (writer.state(), writer.origin.read(), list(writer.origin.erasures())) == (None, origin, [erasure])
 
 
 def logins(url):
@@ -106,6 +118,16 @@ def test_rankers_user_cannot_write_and_neither_user_can_leave_the_name(start):
     for call in out_of_bounds:
         with pytest.raises(RedisUnavailableError, match="does not let this user"):
             call()
+
+
+def test_everything_works_with_the_permissions_that_the_first_release_documented(start):
+    ranker = "%R~longhist:* ~longhist:{clicks}:* +get +mget +eval +time +hget +hset +zadd"
+    writer = (
+        "~longhist:* +get +mget +getrange +exists +set +setrange +pexpire +rename +unlink +scan +eval +time +info "
+        "+hget +hmget +hdel +zadd +zcard +zrange +zrem"
+    )
+    server = start(f"user ranker on >RANKER_PASSWORD {ranker}", f"user writer on >WRITER_PASSWORD {writer}")
+    use_everything(*logins(server.url))
 
 
 def test_socket_database_number_and_encoded_password(start, tmp_path_factory):
