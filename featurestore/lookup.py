@@ -78,9 +78,10 @@ class Lookup:
         keys, home = self._keys, users[0][0]
         version = asked if asked is not None else self._last_live or (yield from self.live_version())
         names = [keys.record(version, user) for user in users]
-        # In a cluster each partition may be on a server of its own.
-        others = list({user[0] for user in users} - {home}) if self._endpoint.clustered else []
-        wanted = [keys.state(home), keys.covered(version, home), *names, *(keys.covered(version, p) for p in others)]
+        wanted, others = [keys.state(home), keys.covered(version, home), *names], []
+        if self._endpoint.clustered:  # each partition may be on a server of its own
+            others = list({user[0] for user in users} - {home})
+            wanted += [keys.covered(version, partition) for partition in others]
         if asked is not None:
             state, covered, *values = yield wanted
         else:
@@ -89,23 +90,29 @@ class Lookup:
             if (live := self._live(first_state)) != version:
                 return (yield from self._batch(users, live))
         self._require_complete(state, version)
-        records, stamps = values[: len(users)], {home: covered}
-        if others:
-            stamps.update(zip(others, values[len(users) :], strict=True))
+        records, check = values[: len(users)], self._checks.get(covered)
+        is_trusted = check and check.generation == self._endpoint.generation and check.incident is None
+        if others or not is_trusted or None in records:
+            stamps = dict(zip([home, *others], [covered, *values[len(users) :]], strict=True))
+            missed = {user[0] for user, record in zip(users, records, strict=True) if record is None}
+            yield from self._require_coverage(version, stamps, missed)
+        return version, _decode(records, names, version)
 
-        # A missing record means "no history" only where nothing can have been lost or have expired.
-        missed = {user[0] for user, record in zip(users, records, strict=True) if record is None}
+    def _require_coverage(self, version: str, stamps: dict[int, bytes | None], missed: set[int]) -> Steps[None]:
+        """A missing record means "no history" only where nothing can have been lost or have expired.
+
+        `stamps` has the `covered` value of each partition read so far, and `missed` the partitions with a miss.
+        """
         if unread := list(missed - stamps.keys()):
-            stamps.update(zip(unread, (yield [keys.covered(version, p) for p in unread]), strict=True))
-        if missed and any(stamps[partition] is None for partition in missed):
+            stamps.update(zip(unread, (yield [self._keys.covered(version, p) for p in unread]), strict=True))
+        with_a_miss = {stamps[partition] for partition in missed}
+        if None in with_a_miss:
             raise VersionUnavailableError(
                 f"Redis has lost vectors of model version {version}, or they have expired, "
                 f"so a user with none may not be new. {REBUILD}"
             )
         for stamp, partition in {stamp: partition for partition, stamp in stamps.items() if stamp}.items():
-            has_miss = any(stamps[p] == stamp for p in missed)
-            yield from self._require_no_loss(stamp, version, partition, has_miss)
-        return version, _decode(records, names, version)
+            yield from self._require_no_loss(stamp, version, partition, stamp in with_a_miss)
 
     def _require_no_loss(self, stamp: bytes, version: str, partition: int, has_miss: bool) -> Steps[None]:
         """A restart closes every connection, and an eviction shows only as a miss: other reads need no new check."""

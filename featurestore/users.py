@@ -1,9 +1,13 @@
 """How a user is written: `puid:<id>` for an account, `uniq:<id>` for a device."""
 
+import re
+
 from longhist.featurestore.ids import read_id
 
 KINDS = ("puid", "uniq")
 MAX_USER_LENGTH = 4096
+# Ids that `read_id` leaves as they are. Nearly all are such, and this is on the path of every read.
+ALREADY_CANONICAL = re.compile(r"(?:puid|uniq):[0-9A-Za-z_-]{1,1024}")
 
 
 def split_user(text: str) -> tuple[str, str]:
@@ -17,6 +21,8 @@ def split_user(text: str) -> tuple[str, str]:
 
 def canonical_user(text: str) -> str:
     """The user as `ingest` stores them. Text with no kind raises, since it would otherwise read as a new user."""
+    if isinstance(text, str) and ALREADY_CANONICAL.fullmatch(text):
+        return text
     kind, identifier = split_user(text)
     try:
         return f"{kind}:{read_id(identifier) or identifier}"

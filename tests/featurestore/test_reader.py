@@ -6,10 +6,13 @@ from datetime import UTC, timedelta
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from processes import eventually
 from published import CUTOFF, TERMS, USERS, publish, reads_everyone, serving, vector_of, write
 
-from longhist.featurestore import AsyncVectorStore, VersionUnavailableError, digest
+from longhist.featurestore import AsyncVectorStore, VersionUnavailableError, canonical_user, digest
+from longhist.featurestore.ids import read_id
 
 ANN, NOBODY = USERS[0], "puid:nobody"
 
@@ -64,6 +67,17 @@ def test_spaces_around_an_id_are_dropped_as_ingest_drops_them(writer, store):
     assert np.array_equal(store.get(" puid: 7 ").vector, vector_of("puid:7"))
     store.notify_click("puid:7 ")
     assert list(writer.clicks.take()) == ["puid:7"]
+
+
+@given(st.text("019eE+.-_aN ", min_size=1, max_size=8).filter(str.strip))
+def test_any_id_names_the_user_that_ingest_makes_of_it(identifier):
+    try:
+        expected = f"puid:{read_id(identifier) or identifier.strip()}"
+    except ValueError:
+        with pytest.raises(ValueError, match="lost digits"):
+            canonical_user(f"puid:{identifier}")
+    else:
+        assert canonical_user(f"puid:{identifier}") == expected
 
 
 def test_hit_miss_and_click_each_cost_one_round_trip(writer, store, raw, monkeypatch):
