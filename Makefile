@@ -40,7 +40,8 @@ bench: install system build/feast
 	$(BIN)/python benchmarks/ingest.py
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/store.py
-	$(BIN)/python benchmarks/scorer.py --seconds 5
+	$(BIN)/python benchmarks/scorer.py
+	$(BIN)/python benchmarks/serve.py
 	$(BIN)/python benchmarks/dag_parsing.py
 	$(BIN)/python benchmarks/click_latency.py
 

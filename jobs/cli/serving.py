@@ -1,6 +1,6 @@
 """The command that answers the ranker."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -23,14 +23,12 @@ if TYPE_CHECKING:
     metavar="SECONDS",
     help="Shed a request that would wait longer for its turn.",
 )
+@click.option("--cache-mb", type=click.IntRange(0), default=256, help="Of returning users' state, in each worker.")
 @click.option("--drain", type=click.IntRange(0), default=2, metavar="SECONDS", help="Answer for so long after SIGTERM.")
-def serve(
-    config: "Config", host: str, port: int, workers: int, threads: int, device: str, max_wait: float, drain: int
-) -> object:
+def serve(config: "Config", host: str, port: int, workers: int, drain: int, **settings: Any) -> object:
     """Score and record over HTTP, with whichever model version is live."""
     from longhist.jobs.serving.serve import serve
     from longhist.jobs.serving.settings import Settings
 
-    settings = Settings(config_file=str(config.file), device=device, threads=threads, max_wait=max_wait)
-    serve(config, settings, host, port, workers, drain)
+    serve(config, Settings(config_file=str(config.file), **settings), host, port, workers, drain)
     return {"stopped": f"{host}:{port}"}

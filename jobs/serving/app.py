@@ -34,7 +34,7 @@ def create_app() -> FastAPI:
     config = load_config(settings.config_file)
     torch.set_num_threads(settings.threads)
     store = AsyncVectorStore.from_url(config.redis.url.get_secret_value(), config.name)
-    reader, models = InputReader(store), LiveScorer(config, device=settings.device)
+    reader, models = InputReader(store), LiveScorer(config, device=settings.device, cache_bytes=settings.cache_mb << 20)
     queue = ScoringQueue(GPU_BATCH if find_device(settings.device).type == "cuda" else 1, settings.max_wait)
 
     @contextlib.asynccontextmanager

@@ -14,7 +14,7 @@ from longhist.jobs.errors import JobError
 from longhist.jobs.serving.candidates import CandidateCache
 from longhist.jobs.warehouse import Warehouse
 from longhist.jobs.warehouse.exports import Exports
-from longhist.model.inference.scorer import Request, Scorer
+from longhist.model.inference.scorer import CACHE_BYTES, Request, Scorer
 from longhist.model.manifest import Manifest
 
 log = logging.getLogger(__name__)
@@ -49,8 +49,8 @@ class LiveScorer:
     Whatever fails to load, or if the warehouse cannot be read, the version in use stays in use.
     """
 
-    def __init__(self, config: Config, *, device: str = "cpu", poll_seconds: float = POLL_SECONDS) -> None:
-        self._warehouse, self._device, self._poll_seconds = Warehouse(config), device, poll_seconds
+    def __init__(self, config: Config, *, device: str = "cpu", cache_bytes: int = CACHE_BYTES) -> None:
+        self._warehouse, self._device, self._cache_bytes = Warehouse(config), device, cache_bytes
         self._stopped, self._failures = threading.Event(), dict[str, tuple[float, str]]()
         self._thread = threading.Thread(target=self._follow, name="follow-rollout", daemon=True)
         self.versions = Versions()
@@ -88,13 +88,15 @@ class LiveScorer:
         self._thread.join()
 
     def _follow(self) -> None:
-        while not self._stopped.wait(self._poll_seconds):
+        while not self._stopped.wait(POLL_SECONDS):
             self.catch_up()
 
     def _update(self, version: str, *, is_live: bool) -> None:
         """An export that was written again, with newer catalogs, is loaded again."""
-        loaded = self.versions.served.get(version)
-        if loaded is None or loaded.manifest != self._warehouse.exports.manifest(version):
+        loaded, manifest = self.versions.served.get(version), self._warehouse.exports.manifest(version)
+        if not is_live and not manifest.predicts_clicks:
+            return  # it is served for its vectors
+        if loaded is None or loaded.manifest.checksums != manifest.checksums:
             loaded = self._load(version)
             self.versions = replace(self.versions, served={**self.versions.served, version: loaded})
             log.info("%s is loaded", version)
@@ -109,7 +111,8 @@ class LiveScorer:
             raise JobError(problem)
         try:
             folder = exports.folder(version)
-            scorer, manifest = Scorer.load(folder, device=self._device), Manifest.read(folder)
+            scorer = Scorer.load(folder, device=self._device, cache_bytes=self._cache_bytes)
+            manifest = Manifest.read(folder)
             _warm(scorer, manifest)
         except Exception as error:
             self._failures[version] = start + min(RETRY_FACTOR * (time.monotonic() - start), 300), str(error)

@@ -21,6 +21,7 @@ class Settings:
     config_file: str
     device: str
     threads: int
+    cache_mb: int
     max_wait: float
     """Seconds that a request may wait for its turn to be scored."""
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from longhist.model import weights
-from longhist.model.fast.precision import find_device
+from longhist.model.fast.precision import MIN_WIDTH, find_device
+from longhist.model.fast.returning import KeyValueCache
 from longhist.model.inference.catalog import CATALOG_COLUMNS, Catalog
 from longhist.model.inference.encoding import Runner
 from longhist.model.inference.prediction import require_click_model
@@ -23,6 +24,7 @@ from longhist.model.manifest import Precision
 from longhist.model.network.model import Banners, Model
 
 ITEM_COLUMNS = {"item_id", "surface", *CATALOG_COLUMNS}
+CACHE_BYTES = 256 << 20
 
 
 class Found(Protocol):
@@ -59,20 +61,33 @@ Request = tuple[Found | None, Sequence[Event], Event, Sequence[Event] | Candidat
 
 
 class Scorer:
-    """It keeps no state between calls, so threads may share one."""
+    """Threads may share one. On a CPU it keeps up to `cache_bytes` of users' keys and values."""
 
-    def __init__(self, model: Model, catalog: Catalog, precisions: Sequence[Precision] | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        catalog: Catalog,
+        precisions: Sequence[Precision] | None = None,
+        cache_bytes: int = CACHE_BYTES,
+    ) -> None:
         require_click_model(model.manifest)
         self._model, self._manifest, self._catalog = model, model.manifest, catalog
         self._runtime = Runner(model, model.runtime, precisions) if model.runtime else None
+        encoder, is_windowed = model.runtime, model.manifest.variant.architecture != "ceiling"
+        if encoder and self._runtime and is_windowed and encoder.device.type == "cpu" and precisions != ():
+            dtype = torch.float32 if self._runtime.precision == "fp32" else torch.bfloat16
+            is_wide = model.manifest.size.width >= MIN_WIDTH  # narrow layers are too cheap to be worth the memory
+            encoder.run_layers = KeyValueCache(encoder, dtype, cache_bytes if is_wide else 0)
         self.model_version = model.manifest.model_version
         self.max_recent_events = model.manifest.max_recent_events
 
     @classmethod
-    def load(cls, folder: str | Path, *, device: str = "cpu", plain: bool = False) -> Self:
+    def load(
+        cls, folder: str | Path, *, device: str = "cpu", plain: bool = False, cache_bytes: int = CACHE_BYTES
+    ) -> Self:
         """`folder` is what `longhist export` wrote. `plain` gives the fp32 model as written."""
         model = weights.load(Path(folder), find_device(device), weights.FOR_SCORING)
-        return cls(model, Catalog.read(Path(folder), model.manifest), () if plain else None)
+        return cls(model, Catalog.read(Path(folder), model.manifest), () if plain else None, cache_bytes)
 
     def score(
         self,

@@ -74,6 +74,7 @@ class Encoder(nn.Module):
         self.pooled_depth = 0 if reach else max(layers - 1, 0)
         """Interests are pooled from the states after this many layers."""
         self.planner: Callable[[Encoder, Tokens], AttentionPlan] = plain_plan
+        self.run_layers: Callable[[Encoder, Inputs, Tokens], tuple[Tensor, Tensor]] = run_layers
         self.run_block: Callable[[Block, Tensor, Tensor | slice, Attend], Tensor] = Block.__call__
         self.widen = nn.Linear(size.input_width, size.width, bias=False)
         self.blocks = nn.ModuleList(Block(size) for _ in range(layers))
@@ -85,15 +86,21 @@ class Encoder(nn.Module):
         return self.widen.weight.device
 
     def forward(self, inputs: Inputs, tokens: Tokens) -> Tensor:
-        plan = self.planner(self, tokens)
-        x_TD = pooled_TD = self.widen(inputs.tokens_TI).float()
-        for depth, (block, (queries, attend)) in enumerate(zip(self.blocks, plan.layers, strict=True), 1):
-            x_TD = self.run_block(cast(Block, block), x_TD, queries, attend)
-            pooled_TD = x_TD if depth == self.pooled_depth else pooled_TD
-        states_VD: Tensor = self.norm(F.embedding(plan.outputs, x_TD))[:, : self.state_width]
+        last_VD, pooled_TD = self.run_layers(self, inputs, tokens)
+        states_VD: Tensor = self.norm(last_VD)[:, : self.state_width]
         if self.interests is None:
             return states_VD
         return torch.cat([states_VD, self.interests(pooled_TD, inputs, tokens.windows(self.reach))], 1)
+
+
+def run_layers(encoder: Encoder, inputs: Inputs, tokens: Tokens) -> tuple[Tensor, Tensor]:
+    """Each view's last state, and every token's state at the depth that interests are pooled from."""
+    plan = encoder.planner(encoder, tokens)
+    x_TD = pooled_TD = encoder.widen(inputs.tokens_TI).float()
+    for depth, (block, (queries, attend)) in enumerate(zip(encoder.blocks, plan.layers, strict=True), 1):
+        x_TD = encoder.run_block(cast(Block, block), x_TD, queries, attend)
+        pooled_TD = x_TD if depth == encoder.pooled_depth else pooled_TD
+    return F.embedding(plan.outputs, x_TD), pooled_TD
 
 
 def plain_plan(encoder: Encoder, tokens: Tokens) -> AttentionPlan:
