@@ -49,6 +49,9 @@ class StatusConfig(Section):
     publish_overdue_after: Duration = timedelta(days=1)
     clicks_overdue_after: Duration = timedelta(hours=1)
     min_in_redis: Annotated[float, Field(ge=0, le=1)] = 0.99
+    ignore_jumps: tuple[
+        Annotated[str, Field(pattern=r"^(unseen_items|top_item|click_rate|volume|null_\w+)$")], ...
+    ] = ()
 
 
 class Config(Section):

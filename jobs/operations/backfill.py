@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from longhist.jobs.config import Config
+from longhist.jobs.drift.mappings import mapping_warnings
 from longhist.jobs.ingest.corrections import Correction, Scope, correct
 from longhist.jobs.ingest.merge import merge, unmerged
 from longhist.jobs.ingest.spark import Spark
@@ -39,6 +40,7 @@ class BackfillReport:
     unchanged: int = 0
     tokens: int = 0
     written: int = 0
+    warnings: list[str] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
 
@@ -58,7 +60,7 @@ def backfill(
         correction = correct(spark, config, warehouse, ledger, scope)
         correction.staged.commit(warehouse, ledger, [*correction.other_entries, *correction.withdrawn])
         merge(spark, config, warehouse)
-    report = _report(correction)
+    report = replace(_report(correction), warnings=mapping_warnings(config, warehouse))
     if not refresh or not served:
         return report
     done = refresh_vectors(config, warehouse, full=False, cutoff=cutoff, device=device)
@@ -90,7 +92,8 @@ def rehearse(config: Config, warehouse: Warehouse, scope: Scope) -> BackfillRepo
         added, dropped = added + int((signs > 0).sum()), dropped + int((signs < 0).sum())
         users += len(net["user"].filter(signs != 0).unique())
     correction.discard()
-    return replace(_report(correction), events_added=added, events_dropped=dropped, users_affected=users)
+    report = replace(_report(correction), warnings=mapping_warnings(config, warehouse))
+    return replace(report, events_added=added, events_dropped=dropped, users_affected=users)
 
 
 def _report(correction: Correction) -> BackfillReport:

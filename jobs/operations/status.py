@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from longhist.featurestore import StoreError, StoreWriter
 from longhist.jobs.config import Config
+from longhist.jobs.drift.jumps import drift_failures
 from longhist.jobs.ingest.status import SourceStatus, source_status
 from longhist.jobs.operations.forget import purge_time
 from longhist.jobs.operations.overdue_erasures import count_overdue_erasures
@@ -73,6 +74,7 @@ def status(config: Config, warehouse: Warehouse) -> StatusReport:
         overdue_erasures=count_overdue_erasures(config, warehouse, now),
     )
     _find_overdue(config, report, now)
+    report.failures += drift_failures(config, warehouse)
     if warehouse.rollout.table.snapshot().version >= 0:  # else no job has ever reached Redis
         try:
             with connect(config, warehouse, patient=False) as writer:

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from longhist.jobs.config import Config
+from longhist.jobs.drift.profile import Profile
 from longhist.jobs.errors import UsageError
 from longhist.jobs.training import corpus, settings
 from longhist.jobs.training.checkpoints import CheckpointFolder
@@ -160,6 +161,7 @@ def _train(
     }
     manifest = replace(manifest, precisions=precisions, training=notes, validation=trained.validation)
     weights.save(trained.model, manifest, folder, **{PRETRAINED: trained.backbone})
+    Profile.of(config, pinned, seen_until).write(folder)
     checkpoints.finish()
     return TrainReport(
         model_version=manifest.model_version,

@@ -1,0 +1,1 @@
+"""Noticing when the data changes under a model version. See docs/drift.md."""
