@@ -6,6 +6,8 @@ from longhist.jobs.config import Config
 from longhist.jobs.evaluation.held_out import HeldOut
 from longhist.jobs.evaluation.metrics import lift
 from longhist.jobs.evaluation.ranker import Rankers
+from longhist.jobs.evaluation.recall import TOP
+from longhist.jobs.evaluation.retrieval import HeldOutEngagements
 from longhist.jobs.evaluation.sample import Floats, TooFewImpressionsError
 from longhist.jobs.evaluation.verdicts import Verdict, store
 from longhist.jobs.warehouse import Warehouse
@@ -22,8 +24,8 @@ def judge(
 ) -> Verdict:
     """Measure, and store the verdict. `held_out` is the candidate's, where the caller has drawn it already."""
     new, old = warehouse.models.manifest(candidate), warehouse.models.manifest(live) if live else None
-    if old and not old.trained:
-        old = None
+    if old and (not old.trained or (new.predicts_clicks and not old.predicts_clicks)):
+        old = None  # no ranker relies on its predictions
     try:
         passes, findings = _measure(config, warehouse, new, old, held_out)
     except TooFewImpressionsError as error:
@@ -60,6 +62,8 @@ def against_live(rankers: Rankers, candidate: Floats, live: Floats) -> Finding:
 def _measure(
     config: Config, warehouse: Warehouse, new: Manifest, old: Manifest | None, held_out: HeldOut | None
 ) -> Finding:
+    if not new.predicts_clicks:
+        return _by_recall(config, warehouse, new, old)
     if old is None:
         held_out = held_out or HeldOut(config, warehouse, [new])
         return against_baseline(held_out.rankers, held_out.prediction(new.model_version))
@@ -71,3 +75,16 @@ def _measure(
     if held_out is None or not held_out.is_unseen_by(old):
         held_out = HeldOut(config, warehouse, [new, old])
     return against_live(held_out.rankers, *(held_out.prediction(each.model_version) for each in (new, old)))
+
+
+def _by_recall(config: Config, warehouse: Warehouse, new: Manifest, old: Manifest | None) -> Finding:
+    if old is None:
+        return True, HeldOutEngagements(config, warehouse, [new]).report(new.model_version).summary
+    if old.predicts_clicks:
+        return (
+            False,
+            f"{new.model_version} predicts no clicks, so rankers that follow the live version could not score.",
+        )
+    gain = HeldOutEngagements(config, warehouse, [new, old]).gain(new.model_version, old.model_version)
+    verdict = "It evaluates worse." if gain.high < 0 else "It is no worse beyond the noise."
+    return gain.high >= 0, f"Against the live version, its recall at {TOP[0]} changes by {gain} points. {verdict}"

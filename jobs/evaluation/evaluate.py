@@ -11,11 +11,13 @@ from typing import get_args
 
 from longhist.jobs import storage
 from longhist.jobs.config import Config
+from longhist.jobs.errors import UsageError
 from longhist.jobs.evaluation.compare import judge
 from longhist.jobs.evaluation.held_out import HeldOut
 from longhist.jobs.evaluation.measure import Predictions, measure
 from longhist.jobs.evaluation.page import render
 from longhist.jobs.evaluation.report import Report
+from longhist.jobs.evaluation.retrieval import HeldOutEngagements, RecallReport
 from longhist.jobs.evaluation.sample import Floats
 from longhist.jobs.warehouse import Warehouse
 from longhist.model.inference.prediction import Predictor
@@ -36,11 +38,17 @@ def evaluate(
     ablations: bool = False,
     out: str | None = None,
     device: str | None = None,
-) -> Report:
+) -> Report | RecallReport:
     manifest, live = warehouse.models.manifest(version), warehouse.rollout.state().live
-    held_out = HeldOut(config, warehouse, [manifest], start, end, device)
-    predictions = _predictions(config, warehouse, manifest, held_out, ablations)
-    report = measure(held_out.rankers, manifest, config.evaluate, predictions)
+    report: Report | RecallReport
+    if manifest.predicts_clicks:
+        held_out = HeldOut(config, warehouse, [manifest], start, end, device)
+        predictions = _predictions(config, warehouse, manifest, held_out, ablations)
+        report = measure(held_out.rankers, manifest, config.evaluate, predictions)
+    elif ablations:
+        raise UsageError(f"{version} was trained by retrieval alone, so it has no ablations.")
+    else:
+        held_out, report = None, HeldOutEngagements(config, warehouse, [manifest], start, end, device).report(version)
     # The gate's verdict is on all the held-out days, and never on a chosen few.
     is_candidate = version != live and manifest.variant.has_offline and not (start or end)
     gate = judge(config, warehouse, version, live, held_out) if is_candidate else None
@@ -59,14 +67,18 @@ def _predictions(
     sample, settings = held_out.sample, config.evaluate
     log.info("Predicting %s held-out impressions", f"{len(sample.impressions):,}")
     served = held_out.prediction(manifest.model_version)
-    by_vector_age = {}
+    by_tokens_read, by_vector_age = {}, {}
     if manifest.variant.has_offline:
         predict = held_out.predictor(manifest.model_version).predict
+        for tokens in sorted({0, *(limit for limit in settings.history_tokens if limit < manifest.max_tokens)}):
+            shortened, reads_all = partial(predict, history_tokens=tokens), tokens >= sample.history_tokens.max()
+            by_tokens_read[tokens] = served if reads_all else sample.predictions(shortened, f"{tokens} tokens")
         for age in sorted(manifest.lag + extra for extra in settings.extra_vector_ages):
             by_vector_age[age] = sample.predictions(partial(predict, vector_age=age), f"aged {age}", tested_only=True)
     others = [name for name in get_args(Architecture) if ablations and name != manifest.variant.architecture]
     return Predictions(
         served=served,
+        by_tokens_read=by_tokens_read,
         by_vector_age=by_vector_age,
         by_model_age={age: held_out.prediction(older) for age, older in _older_versions(warehouse, manifest).items()},
         by_architecture={name: _ablation(config, warehouse, manifest, name, held_out) for name in others},

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from importlib.resources import files
+from pathlib import Path
 from typing import Self
 
 import jinja2
@@ -11,6 +11,7 @@ import jinja2
 from longhist.jobs.evaluation.measure import ARCHITECTURES
 from longhist.jobs.evaluation.ranker import PREDICTION
 from longhist.jobs.evaluation.report import Report
+from longhist.jobs.evaluation.retrieval import RecallReport
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,14 @@ class Axis:
         return f"{100 * (value - self.ticks[0]) / (self.ticks[-1] - self.ticks[0]):.2f}%"
 
 
-def render(report: Report) -> str:
+def render(report: Report | RecallReport) -> str:
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, extensions=["jinja2.ext.do"]
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        extensions=["jinja2.ext.do"],
     )
     environment.filters["show"] = format
-    template = environment.from_string((files(__package__) / "page.html").read_text(encoding="utf-8"))
-    return template.render(report=report, Axis=Axis, architectures=ARCHITECTURES, prediction=PREDICTION)
+    environment.globals.update(Axis=Axis, architectures=ARCHITECTURES, prediction=PREDICTION)
+    return environment.get_template("lift.html" if isinstance(report, Report) else "recall.html").render(report=report)

@@ -38,6 +38,8 @@ def predict(
     device: str | None = None,
 ) -> PredictReport:
     manifest = warehouse.models.manifest(version)
+    if not manifest.predicts_clicks:
+        raise UsageError(f"{version} was trained by retrieval alone, so it predicts no clicks. See `longhist vectors`.")
     if manifest.trained_until and start < manifest.trained_until:
         raise UsageError(
             f"{version} was trained on impressions up to {manifest.trained_until.isoformat()}, where its predictions "

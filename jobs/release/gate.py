@@ -56,8 +56,13 @@ def check_rollback(config: Config, warehouse: Warehouse, cutoff: datetime | None
 
 
 def _quality(config: Config, warehouse: Warehouse, version: str, live: str | None) -> Verdict:
-    if verdict := stored_pass(warehouse, version, live):
-        return verdict
+    manifest = warehouse.models.manifest(version)
+    if manifest.training.get("all_days") and (earlier := manifest.continued_from) and earlier != live:
+        verdict = _quality(config, warehouse, earlier, live)
+        carried = f"{version} has no held-out days, so it takes the verdict on {earlier}, which it continues."
+        return Verdict(version, live, verdict.passes, f"{carried} {verdict.findings}")
+    if passed := stored_pass(warehouse, version, live):
+        return passed
     from longhist.jobs.evaluation.compare import judge  # CatBoost is slow to import
 
     return judge(config, warehouse, version, live)

@@ -58,6 +58,7 @@ def test_lift_is_zero_on_coin_flips_shared_within_a_request(trained, baseline):
     report = trained.run("evaluate", "--model", trained.flips)
     assert report["lift"]["low"] <= 0 <= report["lift"]["high"] < 3
     assert report["with_model"]["auc"] == pytest.approx(0.5, abs=0.07)
+    assert report["vector_adds"]["low"] <= 0 <= report["vector_adds"]["high"]
 
 
 def test_same_labels_without_request_ids_give_a_large_lift_that_only_recent_events_explain(trained, tmp_path):
