@@ -13,9 +13,9 @@ up: install system
 test: install system
 	$(BIN)/pytest -m 'not slow'
 
-# Kills, outages, clusters and S3. Tests whose server is missing say so, and are skipped.
-test-faults: install system .tools build/oldest-airflow
-	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest -m slow
+# Kills, outages, clusters, S3 and Azure. Tests whose server is missing say so, and are skipped.
+test-faults: install system .tools build/azurite build/oldest-airflow
+	PATH="$(CURDIR)/.tools/bin:$(CURDIR)/build/azurite/node_modules/.bin:$$PATH" $(BIN)/pytest -m slow
 
 # Clicks, refreshes, upkeep, erasures, rollouts and kills at once. test-faults runs it for three minutes.
 soak: install system
@@ -39,6 +39,8 @@ bench: install system build/feast
 	$(BIN)/python benchmarks/encoder.py mix --train --tokens 3600 --peers sdpa:float32
 	$(BIN)/python benchmarks/ingest.py
 	$(BIN)/python benchmarks/commands.py
+	$(BIN)/python benchmarks/daily.py
+	$(BIN)/python benchmarks/ageing.py
 	$(BIN)/python benchmarks/store.py
 	$(BIN)/python benchmarks/scorer.py
 	$(BIN)/python benchmarks/serve.py
@@ -64,6 +66,9 @@ system:
 
 .tools:
 	-micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge docker-compose etcd go-nocgo kubernetes-client kubernetes-server seaweedfs
+
+build/azurite:
+	-npm install --silent --prefix $@ azurite@3.37.0
 
 build/oldest: .venv/installed
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $@

@@ -8,13 +8,15 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import pyarrow as pa
 from pyarrow import fs
 
 from longhist.jobs.errors import UsageError
 
-ENDPOINT_VARIABLES = {"s3": "AWS_ENDPOINT_URL"}
+ENDPOINT_VARIABLES = {"s3": "AWS_ENDPOINT_URL", "az": "AZURE_STORAGE_ENDPOINT"}
+CREDENTIAL_PREFIXES = ("AWS_", "AZURE_STORAGE_")
 
 
 def locate(uri: str) -> tuple[fs.FileSystem, str]:
@@ -82,7 +84,7 @@ def replacing(uri: str) -> Iterator[pa.NativeFile]:
         with tempfile.NamedTemporaryFile() as spool:
             with pa.OSFile(spool.name, "wb") as stream:
                 yield stream
-            fs.copy_files(spool.name, path, destination_filesystem=files)
+            _upload(spool.name, uri)
         return
     partial = f"{path}.{os.urandom(4).hex()}.tmp"
     files.create_dir(path.rpartition("/")[0] or "/")
@@ -92,6 +94,20 @@ def replacing(uri: str) -> Iterator[pa.NativeFile]:
         sync(child(uri, partial))
         files.move(partial, path)
         sync(uri.rpartition("/")[0] or "/")
+    finally:
+        delete(child(uri, partial))
+
+
+def _upload(file: str, uri: str) -> None:
+    files, path = locate(uri)
+    if files.type_name != "abfs":
+        fs.copy_files(file, path, destination_filesystem=files)
+        return
+    # On Azure pyarrow first empties the blob that it uploads to. A copy within the account shows all at once.
+    partial = f"{path}.{os.urandom(4).hex()}.tmp"
+    try:
+        fs.copy_files(file, partial, destination_filesystem=files)
+        files.copy_file(partial, path)
     finally:
         delete(child(uri, partial))
 
@@ -118,6 +134,11 @@ def delete(uri: str) -> None:
             raise
 
 
+def credentials() -> dict[str, str]:
+    """The variables by which another process would reach the same object stores."""
+    return {name: value for name, value in os.environ.items() if name.startswith(CREDENTIAL_PREFIXES)}
+
+
 def delta_options(uri: str) -> dict[str, str]:
     """delta-rs reads the same variables as `_file_system`, but must be told that an http:// endpoint is meant."""
     endpoint = os.environ.get(ENDPOINT_VARIABLES.get(uri.rpartition("://")[0], ""), "")
@@ -130,4 +151,26 @@ def _file_system(scheme: str) -> fs.FileSystem:
         return fs.LocalFileSystem()
     if scheme == "s3":
         return fs.S3FileSystem(endpoint_override=os.environ.get("AWS_ENDPOINT_URL"))
-    raise UsageError(f'Cannot read "{scheme}://". Give a path, or a URI that starts with s3://.')
+    if scheme == "gs":
+        return fs.GcsFileSystem()
+    if scheme == "az":
+        return _azure()
+    raise UsageError(f'Cannot read "{scheme}://". Give a path, or a URI that starts with s3://, gs:// or az://.')
+
+
+def _azure() -> fs.FileSystem:
+    """pyarrow reads none of the variables that delta-rs does. With no key or token, both use the machine's identity."""
+    if not (account := os.environ.get("AZURE_STORAGE_ACCOUNT_NAME")):
+        raise UsageError("An az:// URI names a container. Set AZURE_STORAGE_ACCOUNT_NAME to its storage account.")
+    options = {}
+    if key := os.environ.get("AZURE_STORAGE_ACCOUNT_KEY"):
+        options["account_key"] = key
+    elif token := os.environ.get("AZURE_STORAGE_SAS_TOKEN"):
+        options["sas_token"] = f"?{token.removeprefix('?')}"
+    if (endpoint := urlsplit(os.environ.get(ENDPOINT_VARIABLES["az"], ""))).netloc:
+        # pyarrow puts the account before an authority that starts with a dot, and otherwise after it, as a path.
+        for service in ("blob", "dfs"):
+            options[f"{service}_storage_scheme"] = endpoint.scheme
+            authority = endpoint.netloc.removeprefix(account).replace(".blob.", f".{service}.")
+            options[f"{service}_storage_authority"] = authority
+    return fs.AzureFileSystem(account, **options)

@@ -1,13 +1,17 @@
 """A Spark session that starts when it is first needed, and fails in plain words."""
 
+import contextlib
+import json
 import logging
 import os
 import pickle
 import re
+import shlex
 import shutil
 import sys
+import tempfile
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +20,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 import pyarrow as pa
 
+from longhist.jobs import storage
 from longhist.jobs.config import Config
 from longhist.jobs.cpus import cpu_count
 from longhist.jobs.errors import JobError, TransientError
@@ -85,10 +90,14 @@ class Spark:
 
         if active := SparkSession.getActiveSession():
             return active
-        require_java()
         settings = self._config.spark
+        if settings.master.startswith("sc://"):
+            return self._connect()
+        require_java()
         local = settings.master.startswith("local")
         log.info("Starting Spark on %s", settings.master)
+        if python := settings.options.get("spark.pyspark.python"):  # PySpark itself heeds only the variable
+            os.environ["PYSPARK_PYTHON"] = str(python)
         os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
         if local:
             os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
@@ -97,9 +106,24 @@ class Spark:
         options = DEFAULT_OPTIONS | hive | (LOCAL_OPTIONS if local else {}) | settings.options | REQUIRED_OPTIONS
         builder = SparkSession.builder.master(settings.master).appName(self._config.name).config(map=dict(options))
         try:
-            session = builder.getOrCreate()
+            with _executor_variables({} if local else storage.credentials()):
+                session = builder.getOrCreate()
         except PySparkRuntimeError as error:
-            raise JobError(f"Spark did not start: {error}\nIt needs Java 17 or later: {GET_JAVA}") from None
+            failure = JobError if local else TransientError
+            raise failure(f"Spark did not start: {error}\nIt needs Java 17 or later: {GET_JAVA}") from None
+        self._started_here = True
+        return session
+
+    def _connect(self) -> "SparkSession":
+        """The server has its own executors, Python and credentials. Only SQL options belong to a session."""
+        from pyspark.sql import SparkSession
+
+        settings = self._config.spark
+        log.info("Connecting to Spark at %s", settings.master.partition(";")[0])  # a token may follow
+        defaults = {name: value for name, value in DEFAULT_OPTIONS.items() if name.startswith("spark.sql.")}
+        session = SparkSession.builder.remote(settings.master).getOrCreate()
+        for name, value in (defaults | settings.options | REQUIRED_OPTIONS).items():
+            session.conf.set(name, str(value))
         self._started_here = True
         return session
 
@@ -110,13 +134,13 @@ class Spark:
                 return list(threads.map(work, tasks))
         if not tasks:
             return []
-        partitions = min(len(tasks), max(4 * cores(self.session), size // TASK_BYTES))
+        spark_tasks = min(len(tasks), max(4 * cores(self.session), size // TASK_BYTES))
 
         def run(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             for number in (number for batch in batches for number in batch["id"].to_pylist()):
                 yield pa.record_batch({"id": [number], "result": [pickle.dumps(work(tasks[number]))]})
 
-        done = self.session.range(0, len(tasks), 1, partitions).mapInArrow(run, "id long, result binary").toArrow()
+        done = self.session.range(0, len(tasks), 1, spark_tasks).mapInArrow(run, "id long, result binary").toArrow()
         return list(map(pickle.loads, done.sort_by("id")["result"].to_pylist()))
 
     def __enter__(self) -> Self:
@@ -127,6 +151,24 @@ class Spark:
             self.session.stop()
         if error is not None and type(error).__module__.startswith(("pyspark", "py4j")):
             raise TransientError(f"Spark failed, and nothing was committed: {_root_cause(str(error))}") from error
+
+
+@contextlib.contextmanager
+def _executor_variables(variables: Mapping[str, str]) -> Iterator[None]:
+    """For a session that starts in the block. They go by a private file: options would show in Java's command line."""
+    given = os.environ.get("PYSPARK_SUBMIT_ARGS", "pyspark-shell")
+    if not variables or "--properties-file" in given:
+        yield
+        return
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
+        # JSON's escapes are also those of a Java properties file.
+        file.writelines(f"spark.executorEnv.{name}={json.dumps(value)[1:-1]}\n" for name, value in variables.items())
+        file.flush()
+        os.environ["PYSPARK_SUBMIT_ARGS"] = f"--properties-file {shlex.quote(file.name)} --load-spark-defaults {given}"
+        try:
+            yield
+        finally:
+            os.environ["PYSPARK_SUBMIT_ARGS"] = given
 
 
 def _root_cause(trace: str) -> str:

@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
+from typing import Self
 
 from longhist.jobs.config import Config
 from longhist.jobs.redis_connection import connect
@@ -23,12 +23,15 @@ FIRST_BATCH_USERS = 32
 MAX_BATCH_USERS = 100_000
 GROWTH = 8
 MAX_PLANNED_USERS = 1_000_000
-COUNTS = ("encoded", "unchanged", "waiting", "tokens", "written", "stale", "refused")
+SUMMED = ("encoded", "unchanged", "waiting", "tokens", "written", "stale", "refused", "failures")
 
 
 @dataclass(frozen=True)
 class ClickReport(RefreshReport):
     backlog: int = field(default=0, kw_only=True)  # the users still queued, if a second run would not be enough
+
+    def plus(self, batch: RefreshReport) -> Self:
+        return replace(self, **{name: getattr(self, name) + getattr(batch, name) for name in SUMMED})
 
 
 def refresh_clicks(
@@ -36,13 +39,13 @@ def refresh_clicks(
 ) -> ClickReport:
     """Users leave the queue only after their vectors are in Redis, so a run that dies loses no click."""
     check_cutoff(config, warehouse, cutoff, warehouse.rollout.state().served)
-    totals, handled, encoders = Counter(dict.fromkeys(COUNTS, 0)), 0, Encoders(config, warehouse, device)
+    report, handled, encoders = ClickReport(0, 0, 0, 0, 0, 0, 0), 0, Encoders(config, warehouse, device)
     with connect(config, warehouse) as writer, writer.clicks.lease():
         writer.state()  # refuses another warehouse's queue
         if not warehouse.rollout.state().served:
             log.warning("No model version is served yet. `longhist promote` will encode these users with the rest.")
             writer.clicks.settle(writer.clicks.take())
-            return ClickReport(**totals, failures=[])
+            return report
 
         # Encoding is what takes time, so a batch is sized by its users who are due. The others ride along.
         deadline, to_take, to_encode = time.monotonic() + RUN_SECONDS, FIRST_BATCH_USERS, FIRST_BATCH_USERS
@@ -52,16 +55,16 @@ def refresh_clicks(
             users = _until_due(config, warehouse, run, list(taken), to_encode)
             encoded = encode_listed(config, warehouse, run, slots.around(users), encoders, users)
             done = RefreshReport.of(encoded, publish(config, warehouse, ranges=slots.around(users)))
-            totals.update({name: getattr(done, name) for name in COUNTS})
+            report = report.plus(done)
             if done.failures:
-                return ClickReport(**totals, failures=done.failures)
+                return report
             writer.clicks.settle({user: taken[user] for user in users})
             handled += len(users)
             if len(users) == len(taken) < to_take:
-                return ClickReport(**totals, failures=[])
+                return report
             left = writer.clicks.backlog().users
             if not left or time.monotonic() >= deadline:
-                return ClickReport(**totals, failures=[], backlog=left if left > handled else 0)
+                return replace(report, backlog=left if left > handled else 0)
             if due := encoded.encoded // len(run.cutoffs):
                 to_encode = max(1, min(int(due * BATCH_SECONDS / (time.monotonic() - started)), GROWTH * to_encode))
             to_take = min(GROWTH * len(users), MAX_BATCH_USERS)

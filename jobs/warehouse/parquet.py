@@ -131,6 +131,7 @@ class FileWriter:
                 filesystem=files,
                 compression={name: "none" if name == "vector" else "zstd" for name in _leaves(rows.schema)},
                 use_dictionary=REPETITIVE,
+                column_encoding={name: "DELTA_BINARY_PACKED" for name in rows.column_names if name == "timestamp"},
                 write_statistics=["slot", "timestamp"],
                 write_page_checksum=True,
             )

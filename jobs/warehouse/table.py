@@ -1,10 +1,11 @@
 """A Delta table as a set of files. Whoever has the rows writes the files; one commit then makes them visible."""
 
 import contextlib
+import functools
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from urllib.parse import unquote
 
@@ -17,7 +18,7 @@ from longhist.jobs import storage
 from longhist.jobs.errors import JobError, TransientError
 from longhist.jobs.warehouse import slots
 from longhist.jobs.warehouse.parquet import DataFile, Folder
-from longhist.model.inputs.history import from_micros, to_micros
+from longhist.model.inputs.history import from_micros
 
 FORMAT_VERSION = 1
 FORMAT_PROPERTY = "longhist.formatVersion"
@@ -40,16 +41,26 @@ class Table:
     uri: str
     partition_by: str
     schema: pa.Schema
+    _snapshots: dict[object, Snapshot] = field(default_factory=dict, compare=False, repr=False)  # the last one read
 
     def folder(self, partition: str, schema: pa.Schema, label: str = "part") -> Folder:
         return Folder(self.uri, f"{self.partition_by}={partition}", schema, label)
 
     def snapshot(self, version: int | None = None) -> Snapshot:
         """A table that nothing has been written to is empty, at version -1. Reading never creates it."""
+        # Replaying the log is most of what a small job costs, and a job asks many times.
+        for stamp, known in list(self._snapshots.items()):
+            is_wanted = version == known.version or (version is None and not self._stamp(known.version + 1))
+            if is_wanted and self._stamp(known.version) == stamp:
+                return known
         if version == -1 or not self._exists():
             return Snapshot(-1, [])
         with self._plain_errors():
-            return self._snapshot(self._open(version))
+            snapshot = self._snapshot(self._open(version))
+        if stamp := self._stamp(snapshot.version):
+            self._snapshots.clear()
+            self._snapshots[stamp] = snapshot
+        return snapshot
 
     def commit(
         self,
@@ -120,6 +131,12 @@ class Table:
         with self._plain_errors():
             return str(self._open_or_create().metadata().id)
 
+    def _stamp(self, version: int) -> tuple[int, int] | None:
+        """The time and size of a commit's file, which a restore from a backup would change. None if there is none."""
+        files, path = storage.locate(f"{self.uri}/_delta_log/{version:020}.json")
+        info = files.get_file_info(path)
+        return (info.mtime_ns, info.size) if info.is_file else None
+
     def _exists(self) -> bool:
         with self._plain_errors():
             has_log = storage.exists(f"{self.uri}/_delta_log")
@@ -155,19 +172,19 @@ class Table:
         return self._open()
 
     def _snapshot(self, table: DeltaTable) -> Snapshot:
-        adds = pa.table(table.get_add_actions(flatten=True)).to_pylist() if table.file_uris() else []
-        files = [
-            DataFile(
-                self.uri,
-                unquote(add["path"]),
-                add["size_bytes"],
-                add["num_records"],
-                add.get("min.slot") or 0,
-                slots.SLOTS - 1 if add.get("max.slot") is None else add["max.slot"],
-                *(to_micros(add[bound]) for bound in ("min.timestamp", "max.timestamp") if add.get(bound)),
-            )
-            for add in adds
+        adds = pa.table(table.get_add_actions(flatten=True) if table.file_uris() else {"path": []})
+
+        def numbers(name: str, default: int | None = None) -> list[int | None]:
+            column = adds[name].cast(pa.int64()).to_pylist() if name in adds.column_names else [None] * len(adds)
+            return [default if number is None else number for number in column]
+
+        fields = [
+            map(unquote, adds["path"].to_pylist()),
+            *(numbers("size_bytes"), numbers("num_records")),
+            *(numbers("min.slot", 0), numbers("max.slot", slots.SLOTS - 1)),
+            *(numbers("min.timestamp"), numbers("max.timestamp")),
         ]
+        files = list(map(functools.partial(DataFile, self.uri), *fields))
         return Snapshot(table.version(), sorted(files, key=lambda file: (file.first_slot, file.path)))
 
     def _actions(

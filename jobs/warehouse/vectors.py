@@ -36,7 +36,7 @@ MAX_COMPACTED_BYTES = 128 << 20  # larger tiers are left to upkeep, so that a cl
 
 
 class VectorsTable:
-    """Shards leave a note for each finished file, and one task commits them all, so none fights over the log."""
+    """A shard stages each file that it finishes, by a note. One task commits them all, so shards never conflict."""
 
     def __init__(self, warehouse: str) -> None:
         schema = columns(VECTOR_SCHEMA, partition_by="model_version")

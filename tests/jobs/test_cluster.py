@@ -55,10 +55,12 @@ def s3(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def standalone_spark(folder, environment):
-    """Gives the master's URL, and the folders that its workers work in."""
+def standalone_spark(folder):
+    """Gives the master's URL, and the folders that its workers work in. They have no credentials of their own."""
     home, port, ui = Path(pyspark.__file__).parent, free_port(), free_port()
-    env = os.environ | environment | {"SPARK_HOME": str(home), "SPARK_LOCAL_IP": HOST, "PYSPARK_PYTHON": sys.executable}
+    env = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    env |= {"AWS_EC2_METADATA_DISABLED": "true"}
+    env |= {"SPARK_HOME": str(home), "SPARK_LOCAL_IP": HOST, "PYSPARK_PYTHON": sys.executable}
     env |= {"SPARK_MASTER_OPTS": "-Dspark.master.rest.enabled=false"}
     start, url = [str(home / "bin/spark-class")], f"spark://{HOST}:{port}"
     work = [folder / f"worker-{number}" for number in range(2)]
@@ -110,7 +112,7 @@ def test_s3_and_a_standalone_cluster_give_the_same_vectors_as_a_laptop(project, 
         more = f'[storage]\nvacuum_after = "0s"\n[encode]\nshards = 2\n{spark}'
         remote.configure(sources, top='name = "remote"\nwarehouse = "s3://ads/warehouse"', more=more)
 
-    with standalone_spark(tmp_path, s3) as (master, work):
+    with standalone_spark(tmp_path) as (master, work):
         options = '{ "spark.executor.memory" = "1g", "spark.ui.enabled" = false, "spark.driver.host" = "127.0.0.1" }'
         configure(f'[spark]\nmaster = "{master}"\noptions = {options}')
         assert run("ingest")["accepted"] == len(rows)
@@ -122,6 +124,7 @@ def test_s3_and_a_standalone_cluster_give_the_same_vectors_as_a_laptop(project, 
             run("encode", "--plan", planned["plan"], "--shard", shard)
         assert run("promote", version, "--force", "--cutoff", day(9))["encoded"] == 0
         assert run("upkeep")["files_deleted"] > 0
+        assert not [file for file in tmp_path.glob("worker-*/**/std*") if SECRET in file.read_text()]
     assert_same_vectors(remote.vectors(USERS), project.vectors(USERS))
 
     configure()

@@ -96,7 +96,7 @@ def test_change_beyond_the_encoders_reach_encodes_nobody(project):
     assert counts(project.run("refresh", "--full")) == (0, 1)
 
 
-def test_older_cutoff_never_replaces_a_newer_one_but_newer_timelines_do(project):
+def test_older_cutoff_never_replaces_a_newer_one(project):
     project.log("1.csv", [event("1", 1), event("1", 3)])
     project.load()
     project.serve("--cutoff", day(4))

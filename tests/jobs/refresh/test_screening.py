@@ -89,6 +89,7 @@ def test_version_whose_vectors_upkeep_has_dropped_is_encoded_again(served):
 
 
 def test_vector_that_was_written_before_an_earlier_erasure_could_be_read_is_cleared(served):
+    served.log("2.csv", [event("u0", 2.5, clicked=1)])
     served.run("refresh", "--cutoff", day(4))
     served.warehouse.erasures.add([USERS[0]], datetime.fromisoformat(day(3)))
     served.run("refresh", "--cutoff", day(5))

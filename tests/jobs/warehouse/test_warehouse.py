@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -91,6 +92,18 @@ def test_of_two_racing_rewrites_only_one_commits(tmp_path, monkeypatch):
     won.append(table.replace(old, one_row(table)))
     assert won == [True, False]
     assert len(table.snapshot().files) == 1
+
+
+def test_table_that_is_kept_open_sees_later_commits_and_a_restore(tmp_path):
+    table, other = (Table(str(tmp_path / "t"), "kind", columns(SCHEMA, partition_by="kind")) for _ in range(2))
+    table.commit(one_row(table, 1))
+    shutil.copytree(tmp_path / "t", tmp_path / "backup")
+    assert [file.first_slot for file in table.snapshot().files] == [1]
+    for added in (2, 30):
+        other.commit(one_row(table, added))
+        assert [file.first_slot for file in table.snapshot().files] == [1, added]
+        shutil.rmtree(tmp_path / "t")
+        shutil.copytree(tmp_path / "backup", tmp_path / "t")
 
 
 def test_files_are_synced_before_their_commit_and_the_commit_before_it_returns(tmp_path, monkeypatch):
