@@ -18,7 +18,7 @@ DEFAULTS = {"iterations": 600, "learning_rate": 0.06, "depth": 4, "od_wait": 40,
 class Ranker:
     """The mean of three fits on the sample's earlier half, with all its features or only `columns`.
 
-    Each stops when the third of the users that it left out stops improving. An overfitted baseline would flatter
+    Each leaves out a third of the users, whose loss decides the number of trees. An overfitted baseline would flatter
     the model, and one fit alone would add noise of its own to the lift.
     """
 
@@ -37,11 +37,12 @@ class Ranker:
             self._names, self._fits = pool.get_feature_names(), []
             for number in range(FOLDS):
                 fit = CatBoostClassifier(random_seed=number, verbose=False, allow_writing_files=False)
-                fit.set_params(**DEFAULTS | {"thread_count": cpu_count()} | dict(options))
+                fit.set_params(**DEFAULTS | {"thread_count": cpu_count()} | dict(options) | {"use_best_model": False})
                 fit.fit(pool.slice(np.flatnonzero(fold != number)), eval_set=pool.slice(np.flatnonzero(fold == number)))
                 self._fits.append(fit)
         except CatBoostError as error:
             raise JobError(f"CatBoost cannot be fitted. Check [evaluate] in the config. It says: {error}") from None
+        _keep_best_trees(self._fits)
         self.probabilities = self.given(None if prediction is None else prediction[sample.tested])
         """Each fit's, on the later half."""
 
@@ -61,6 +62,14 @@ class Ranker:
             features = features.assign(**{PREDICTION: prediction})
         labels = self._sample.impressions["clicked"].to_numpy(np.int8)[rows]
         return Pool(features, labels, cat_features=list(features.select_dtypes("category").columns))
+
+
+def _keep_best_trees(fits: Sequence[CatBoostClassifier]) -> None:
+    """As many as suit all the left-out users together: on a small log, one third of them can be lucky for long."""
+    curves = [pd.Series(fit.get_evals_result()["validation"][fit.get_all_params()["loss_function"]]) for fit in fits]
+    best = int(pd.concat(curves, axis=1).ffill().sum(axis=1).argmin()) + 1
+    for fit in fits:
+        fit.shrink(min(best, fit.tree_count_))
 
 
 class Rankers:

@@ -228,6 +228,7 @@ def test_gate_passes_an_equal_model_and_refuses_a_worse_or_shifted_one():
     # One of two equal models is always a little behind, so both orders must pass.
     assert against_live(rankers, model(1), model(2))[0]
     assert against_live(rankers, model(2), model(1))[0]
+    assert against_live(rankers, model(1), model(3, error=0.5))[1].endswith("It is better.")
     for candidate, cause in [(model(3, error=1), "evaluates worse"), (model(1) + 0.3, "calibration has shifted")]:
         passes, findings = against_live(rankers, candidate, model(1))
         assert (passes, cause in findings) == (False, True), findings
