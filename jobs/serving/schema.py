@@ -23,6 +23,7 @@ Time = Annotated[
 User = Annotated[
     str,
     Field(max_length=MAX_USER_LENGTH, description="puid:<account> or uniq:<device>", examples=["puid:42"]),
+    Field(json_schema_extra={"pattern": "^(puid|uniq):.+"}),
     AfterValidator(canonical_user),
 ]
 

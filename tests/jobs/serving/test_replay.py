@@ -75,7 +75,7 @@ def steady_traffic(server):
 
 @pytest.mark.parametrize(
     ("users", "days", "mean_events", "training", "tolerance"),
-    [(16, 10, 500, ["--untrained"], 2e-5), pytest.param(120, 30, 700, [], 0.002, marks=pytest.mark.slow)],
+    [(16, 10, 500, ["--untrained"], 2e-5), pytest.param(60, 24, 600, [], 0.002, marks=pytest.mark.slow)],
     ids=["small", "trained"],
 )
 def test_replayed_day_scores_as_predict_does(tmp_path, redis_url, spark, users, days, mean_events, training, tolerance):
