@@ -1,5 +1,6 @@
 """The ranker's mappings as event tables. A value must come out as it does from `ingest`, or the model sees another."""
 
+import itertools
 import json
 import re
 import uuid
@@ -40,11 +41,31 @@ def event_table(events: Sequence[Event], **given: Sequence[object] | np.ndarray)
 
 
 def read_column(events: Sequence[Event], name: str) -> list[Any]:
-    read = _READERS[name]
+    read, values = _READERS[name], [event.get(name) for event in events]
+    if _are_as_read([value for value in values if value is not None], read):
+        return values
     try:
-        return [None if (value := event.get(name)) is None else read(value) for event in events]
+        return [None if value is None else read(value) for value in values]
     except (ValueError, TypeError, ArithmeticError) as error:
         raise ValueError(f"{name} cannot be read: {error}") from None
+
+
+def _are_as_read(values: list[Any], read: Callable[[Any], object]) -> bool:
+    """Whether `read` would change none of them, as with events from Redis. That is faster to check than to do."""
+    types = set(map(type, values))
+    if types == {str} and read is _id:
+        return NO_VALUE.isdisjoint(values) and not any(map("".join(values).__contains__, " .+"))
+    if types == {str} and read is _text:
+        return all(values)
+    if types == {str} and read is _label:
+        return all(_label(value) == value for value in set(values))
+    if types == {int} and read is _time:
+        return bool(min(values) >= 10**14 and max(values) < 10**16)
+    if types == {list} and read is _features:
+        names = list(itertools.chain.from_iterable(values))
+        are_text = all(values) and set(map(type, names)) == {str} and all(names)
+        return are_text and sum(map(len, map(set, values))) == len(names)
+    return not types
 
 
 def _is_missing(value: Any) -> bool:

@@ -15,6 +15,7 @@ from longhist.model.inference.catalog import CATALOG_SCHEMA, Catalog
 from longhist.model.inference.encoding import BatchEncoder
 from longhist.model.inference.prediction import Predictor
 from longhist.model.inputs.history import from_micros, to_micros
+from longhist.model.inputs.requests import _READERS, read_column
 from longhist.model.manifest import Variant
 
 CONTEXT = {"timestamp": from_micros(START + 400 * DAY), "query": "wanted 1", "page": "page2"}
@@ -213,3 +214,19 @@ def test_events_of_one_instant_that_differ_in_any_column_are_not_repeats(scorer)
     unnamed = AD | {"event_id": None}
     assert after(scorer, unnamed, unnamed | {"page": "other"}) != after(scorer, unnamed)
     assert after(scorer, unnamed, unnamed | {"clicked": True}) == after(scorer, unnamed | {"clicked": True})
+
+
+WORDS = st.sampled_from(["a", "b c", "", " a", "a ", "null", "NA", "4.0", "1e+2", "x.y"])
+TIMES = st.sampled_from([10**power + step for power in (9, 12, 14, 15, 16, 17, 18) for step in (-1, 1)])
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("item_id", WORDS), ("page", WORDS), ("text", WORDS), ("timestamp", TIMES), ("item_features", st.lists(WORDS))],
+)
+@settings(max_examples=40)
+@given(data=st.data())
+def test_any_column_reads_as_its_values_do_one_by_one(name, values, data):
+    column = data.draw(st.lists(st.none() | values, max_size=3))
+    expected = [None if value is None else _READERS[name](value) for value in column]
+    assert read_column([{name: value} for value in column], name) == expected
