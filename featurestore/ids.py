@@ -10,6 +10,7 @@ NO_ID = frozenset(
     [
         *("", "null", "NULL", "Null", "nan", "NaN", "NAN", "\\N", "NA", "N/A", "n/a", "#N/A", "<NA>"),
         *("None", "none", "NONE", "undefined", "nil", "<nil>", "(null)", "(not set)", "[object Object]"),
+        *("#DIV/0!", "#NAME?", "#NUM!", "#REF!", "#VALUE!"),
         *(str(uuid.UUID(int=0)), uuid.UUID(int=0).hex),  # the advertising id of everyone who has opted out
     ]
 )

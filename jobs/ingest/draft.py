@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 
 from longhist.jobs import storage
 from longhist.jobs.config import Config
-from longhist.jobs.config.sources import Source
+from longhist.jobs.config.sources import LOG_COLUMNS, Source
 from longhist.jobs.errors import UsageError
 from longhist.jobs.ingest.logs import reader
 from longhist.jobs.ingest.logs.discovery import find_files
@@ -39,7 +40,6 @@ USUAL_NAMES = {
     "surface": r"surface",
     "item_features": r"itemfeatures tags|categories|genres",
 }
-NEEDED = {"timestamp": "when it happened", "puid": "the account; or map uniq_id, the device"}
 A_TIME = r"\d{4}-\d\d-\d\d.*|\d{10}(\d{3}){0,3}(\.\d+)?"
 
 
@@ -78,21 +78,27 @@ def draft_config(log: str, folder: Path) -> str:
         '# timezone = "UTC"  # of times that name none',
         "",
         "[sources.log.columns]  # Spark SQL",
-        *([] if "surface" in guesses else ["surface = \"'feed'\""]),
-        *(
-            f"{name} = {_quoted(_sql(name, path, columns[path]))}{_example(columns[path])}"
-            for name, path in guesses.items()
-        ),
-        *(
-            f'# {name} = ""  # needed: {what}'
-            for name, what in NEEDED.items()
-            if not {name, name.replace("puid", "uniq_id")} & guesses.keys()
-        ),
-        *([] if "clicked" in guesses else ['# clicked = ""  # with it, make the surface "ads"']),
     ]
-    if unused := [path for path in columns if path not in guesses.values()]:
-        lines += ["", "# Not used:", *(f"#   {_quoted(path)[1:-1]}{_example(columns[path])}" for path in unused)]
-    return "\n".join([*lines, ""])
+    return "\n".join([*lines, *_column_lines(columns, guesses), ""])
+
+
+def _column_lines(columns: Mapping[str, pa.ChunkedArray], guesses: Mapping[str, str]) -> Iterator[str]:
+    """They quote no value: a config is no place for users' data."""
+    if "surface" not in guesses:
+        yield "surface = \"'feed'\""
+    yield from (f"{name} = {_quoted(_sql(name, path, columns[path]))}" for name, path in guesses.items())
+    if "timestamp" not in guesses:
+        yield '# timestamp = ""  # needed'
+    if not guesses.keys() & {"puid", "uniq_id"}:
+        yield '# puid = ""  # needed: the account. Or map uniq_id, the device'
+    if "clicked" not in guesses:
+        yield '# clicked = ""  # with it, make the surface "ads"'
+    others = [path for path in columns if path not in guesses.values()]
+    by_name = [path for path in others if path in LOG_COLUMNS and path not in {"surface", *guesses}]
+    yield from (f'# {name} is read by its name. If it is something else, set {name} = "null"' for name in by_name)
+    if unused := [_quoted(path)[1:-1] for path in others if path not in by_name]:
+        yield ""
+        yield from textwrap.wrap(f"Not used: {', '.join(unused)}", 120, initial_indent="# ", subsequent_indent="# ")
 
 
 def _examined(file: LogFile, header: bool = True) -> LogFile:
@@ -178,11 +184,6 @@ def _like(uri: str) -> str:
 
 def _name(column: str) -> str:
     return column if re.fullmatch(r"[A-Za-z_]\w*", column) else f"`{column}`"
-
-
-def _example(values: pa.ChunkedArray) -> str:
-    present = values.drop_null()
-    return f"  # {_quoted(str(present[0].as_py())[:40])}" if len(present) else ""
 
 
 def _quoted(text: str) -> str:

@@ -20,6 +20,7 @@ Event = Mapping[str, Any]
 NO_LABEL = frozenset(["", "null", "NULL", "Null", "nan", "NaN", "NAN", "\\N"])
 NO_VALUE = NO_LABEL.union(
     ["NA", "N/A", "n/a", "#N/A", "<NA>", "None", "none", "NONE", "undefined", "nil", "<nil>", "(null)", "(not set)"],
+    ["#DIV/0!", "#NAME?", "#NUM!", "#REF!", "#VALUE!"],
     ["[object Object]", str(uuid.UUID(int=0)), uuid.UUID(int=0).hex],
 )
 THROUGH_A_FLOAT = r"^(?:-?(?:0|[1-9][0-9]*)\.0+|[0-9](?:\.[0-9]+[eE]\+?|[eE]\+)[0-9]{1,3})$"  # 42.0, 4.2E1, 1e+05

@@ -23,6 +23,7 @@ def draft(folder, name, text):
 def test_draft_finds_nested_fields_surfaces_and_the_files_like_it(tmp_path):
     row = {"at": day(1), "user": {"id": 1}, "props": {"Ad ID": "a", "click": "maybe"}, "surface": "shop top"}
     config = draft(tmp_path, "logs/dt=2026-01-02/ads-01.json", json.dumps(row | {'odd\n"name': "x\n[y]"}))
+    assert "[y]" not in (tmp_path / "longhist.toml").read_text()
     assert config["surfaces"] == {"shop top": "organic"}
     assert config["sources"]["log"] == {
         "path": "logs/dt=*/ads-*.json",

@@ -22,7 +22,8 @@ from log_reading import listed, read
 from pyarrow import orc
 
 from longhist.jobs.errors import UsageError
-from longhist.jobs.ingest.logs import jsonlines
+from longhist.jobs.ingest.logs import columnar, jsonlines, reader
+from longhist.jobs.ingest.logs.log_file import Split
 
 ROWS = [{"puid": str(number), "item_id": f"é{number}"} for number in range(300)]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS).encode()
@@ -214,6 +215,14 @@ def test_splits_of_a_file_hold_each_row_once(put, name, splits):
     if name.endswith("orc"):
         orc.write_table(table, file, stripe_size=512, batch_size=50)
     assert read(file, splits=splits).rows == ROWS
+
+
+def test_batches_of_wide_rows_are_bounded_by_bytes(put, monkeypatch):
+    monkeypatch.setattr(columnar, "BATCH_BYTES", 1 << 20)
+    pq.write_table(pa.table({"text": ["x" * 60_000] * 100}), path := put("wide.parquet", b""))
+    (file,) = map(reader.examine, listed(path))
+    sizes = [rows.nbytes for rows in reader.read(file, file.layout.types, Split())]
+    assert (file.size < 60_000 <= file.layout.row_bytes, sum(sizes) > 6e6, max(sizes) < 1.1 * 2**20) == (True,) * 3
 
 
 def test_glob_takes_partition_folders_and_passes_over_markers(tmp_path):

@@ -125,7 +125,8 @@ def two_days_and_a_correction(project, table):
     assert (source()["changed_files"], project.load()["rows"]) == ([], 0)
 
 
-@pytest.mark.parametrize("kind", [Delta, pytest.param(Iceberg, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [Delta, Iceberg])
 def test_table_by_path_reaches_redis_through_two_days_and_a_correction(project, kind):
     two_days_and_a_correction(project, kind(project))
 
@@ -139,7 +140,6 @@ def test_iceberg_file_is_read_in_the_tables_current_schema(tmp_path):
     assert sorted(read(tmp_path / "logs/db/ads").column("text")) == ["a", "mended"]
 
 
-@pytest.mark.slow
 def test_compaction_changes_nothing_but_a_delete_shows_before_any_ingest(project):
     table = Delta(project)
     project.configure(f"[sources.log]\n{table.source}")
