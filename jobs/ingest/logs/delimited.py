@@ -30,6 +30,8 @@ from longhist.jobs.ingest.logs.streams import open_text
 HEADER_WITHIN_LINES = 30
 LINE_CHARS = 1 << 16  # that are looked at for the header
 DELIMITERS = {"csv": ",;\t|\x01", "tsv": "\t,;|\x01"}  # in order of preference; the last is Hive's
+PART_OF_TIME = re.compile(r"\d\d[-/.]\d\d[-/.]\d\d|\d{9}")
+WHOLE_TIME = re.compile(r"\d{2,4}[-/.]\d\d[-/.]\d{2,4}[T ]\d\d?:[\d:.+Z-]+|\d{10,19}(\.\d+)?")
 OPEN_QUOTE = (
     "a quote is opened and not closed, and swallows the rows after it (near {near!r}). "
     "Mend the row, or set `quoted = false` if quotes in this source are ordinary text."
@@ -195,10 +197,11 @@ def _sound_rows(rows: pa.Table, layout: Layout, stream: _Utf8) -> Iterator[pa.Ta
 
 
 def _refuse_swallowed_rows(value: str, layout: Layout, share: float = 1) -> None:
-    """Text may have line breaks, but not a row's worth of delimiters for each of them, and a time among them."""
-    breaks = sum(bool(line) for line in value.split("\n")[1:])
-    is_dense = value.count(layout.delimiter) >= share * breaks * (len(layout.header) - 1) > 0
-    if is_dense and re.search(r"\d\d[-/.]\d\d[-/.]\d\d|\d{9}", value):
+    """Text may have line breaks. But not a line that is a row, nor a time and a row's delimiters for each line."""
+    lines = [line.split(layout.delimiter) for line in value.split("\n")[1:] if line]
+    has_row = any(len(fields) >= len(layout.header) > 1 and any(map(WHOLE_TIME.fullmatch, fields)) for fields in lines)
+    is_dense = value.count(layout.delimiter) >= share * len(lines) * (len(layout.header) - 1) > 0
+    if has_row or (is_dense and PART_OF_TIME.search(value)):
         raise UnreadableError(OPEN_QUOTE.format(near=value[:60]))
 
 

@@ -156,6 +156,13 @@ def test_sparks_escapes_are_read_when_stated_and_never_guessed_at(put):
     assert read(put("a.csv", 'puid,text\n1,"C:\\"\n2,"a \\""b"""\n')).column("text") == ["C:\\", 'a \\"b"']
 
 
+def test_two_stray_quotes_cannot_hide_the_rows_between_them(put):
+    rows = ["puid,timestamp,text", '"0,2026-01-01 10:00,a', "1,2026-01-01 10:00,a", "cut", '"3,2026-01-01 10:00,a']
+    assert "swallows" in read(put("a.csv", "\n".join(rows))).cause
+    letter = 'puid,timestamp,text\n1,1767261600,"Hello\nsince 2026-01-01, hoses, lamps and mugs\nare\ncheap"'
+    assert len(read(put("a.csv", letter)).rows) == 1
+
+
 def test_blank_cell_is_null(put):
     assert read(put("a.csv", 'puid,text,page\n1,,""\n')).rows == [{"puid": "1"}]
 
