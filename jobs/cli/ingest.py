@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from longhist.jobs.config import Config
 
 
-@command(pins=True)
+@command()
 @click.option("--dry-run", is_flag=True, help="Show what a sample of each source becomes, and write nothing.")
 def ingest(config: "Config", dry_run: bool) -> object:
     """Read new or changed log files into `events`."""

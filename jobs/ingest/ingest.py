@@ -30,8 +30,9 @@ def ingest(spark: Spark, config: Config, warehouse: Warehouse) -> IngestReport:
             touched.append(replace(twin, modified_at=file.modified_at, read_at=twin.read_at + 1))
         else:
             new.append(file)
-    staged = stage(spark, config, warehouse, ledger, new)
-    staged.commit(warehouse, ledger, [*sources.renamed, *touched, *_superseded(ledger, new, compacted, staged)])
+    with warehouse.pins.hold("ingest"):  # only now, so that a wrong config leaves no warehouse behind
+        staged = stage(spark, config, warehouse, ledger, new)
+        staged.commit(warehouse, ledger, [*sources.renamed, *touched, *_superseded(ledger, new, compacted, staged)])
     return staged.report()
 
 
