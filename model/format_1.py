@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from longhist.model.inputs.views import UNCLICKED
+from longhist.model.network.embeddings import Embeddings
 from longhist.model.network.interests import Interests
 from longhist.model.network.towers import Towers
 
@@ -21,6 +22,8 @@ def converted(tensors: dict[str, Tensor], part: nn.Module, device: torch.device)
             fixed["surfaces"][:, UNCLICKED] = -100
             fixed["log_prior"] += math.log(PRIOR_EVENTS)
             tensors |= {f"{path}.{name}": tensor for name, tensor in fixed.items()}
+        elif isinstance(module, Embeddings):
+            tensors[f"{path}.salience".lstrip(".")] = torch.zeros(len(module.terms), 1, device=device)
         elif isinstance(module, Towers):
             tensors["calibration"] = torch.tensor([1.0, 0.0], device=device)
     return tensors

@@ -19,6 +19,7 @@ class Embedded:
     item_EI: Tensor
     banner_EI: Tensor
     """The item, in its position."""
+    salience_EH: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Inputs:
     """The item of each token's event."""
     surface_T: Tensor
     role_T: Tensor
+    salience_TH: Tensor | None
 
 
 class Embeddings(nn.Module):
@@ -47,6 +49,9 @@ class Embeddings(nn.Module):
         gains = torch.ones(CLICKED + 1, manifest.size.input_width)
         gains[UNCLICKED] = -0.3
         self.gains = nn.Parameter(gains) if manifest.size.shortcuts else None
+        salience = torch.zeros(len(self.terms), manifest.size.interests)
+        self.salience = nn.Parameter(salience) if manifest.size.interests else None
+        """How much each word or feature of an event draws each interest's attention."""
         self.terms.detach()[: manifest.size.feature_rows] *= 0.3
 
     def forward(self, fields: Fields) -> Embedded:
@@ -59,7 +64,12 @@ class Embeddings(nn.Module):
         item_EI = item_EI + tensor(fields.text_embedding) @ self.text
         context_EI = context_EI + F.embedding(tensor(fields.hour), self.hours)
         banner_EI = item_EI + F.embedding(tensor(fields.position), self.positions)
-        return Embedded(tensor(fields.surface), context_EI, item_EI, banner_EI)
+        salience_EH = None
+        if self.salience is not None:
+            salience_EH = (
+                F.embedding_bag(rows, self.salience, offsets, mode="sum").unflatten(0, (2, len(ids_E2))).sum(0)
+            )
+        return Embedded(tensor(fields.surface), context_EI, item_EI, banner_EI, salience_EH)
 
     def of_tokens(self, events: Embedded, tokens: Tokens) -> Inputs:
         event_T, role_T, gap_T = (
@@ -71,4 +81,5 @@ class Embeddings(nn.Module):
             banner_TI = banner_TI * F.embedding(role_T, self.gains)
         kind_TI = F.embedding(surface_T, self.surfaces) + F.embedding(role_T, self.roles)
         tokens_TI = kind_TI + context_TI * (role_T <= ORGANIC)[:, None] + banner_TI * (role_T != CONTEXT)[:, None]
-        return Inputs(tokens_TI, F.embedding(event_T, events.item_EI), surface_T, role_T)
+        salience_TH = None if events.salience_EH is None else F.embedding(event_T, events.salience_EH)
+        return Inputs(tokens_TI, F.embedding(event_T, events.item_EI), surface_T, role_T, salience_TH)

@@ -43,7 +43,10 @@ class Interests(nn.Module):
         item_T = tensor(windows.items)
         states_TD = F.rms_norm(F.embedding(item_T, states_TD), states_TD.shape[1:], eps=1e-6)
         biases_TH = F.embedding((inputs.surface_T * (CLICKED + 1) + inputs.role_T)[item_T], self.surfaces.flatten(0, 1))
-        logits_TH = LOGIT_SCALE * biases_TH + F.linear(states_TD, self.queries)
+        assert inputs.salience_TH is not None
+        logits_TH = LOGIT_SCALE * (biases_TH + F.embedding(item_T, inputs.salience_TH)) + F.linear(
+            states_TD, self.queries
+        )
         values_TI = F.embedding(item_T, inputs.items_TI) + F.linear(states_TD, self.values)
 
         # A last channel of ones makes the softmax's denominator beside its numerator.

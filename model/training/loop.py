@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 PRETRAINING, FINETUNING = "pre-training", "fine-tuning"
 PATIENCE = 2
 """Fine-tuning stops after this many epochs in a row that did not beat the best."""
+AVERAGED = 0.3
+"""The moving average of the weights reaches back about this share of an epoch."""
 ALL_TIME = int(np.iinfo(np.int64).min)
 
 
@@ -76,28 +78,38 @@ class Training:
         return Trained(model.requires_grad_(False), backbone, progress.losses, validation)
 
     def _finetune(self, model: Model, backbone: Backbone, progress: Progress, is_continued: bool) -> Validation | None:
-        best = copy.deepcopy(model).cpu()
-        model.population = self.population
+        """A batch is a few users, so the weights jitter. What is validated and kept is their moving average."""
         objective = finetuning_of(model, self.recipe.vector_dropout)
         stepper = Stepper(objective, self.manifest, self.recipe, self.device)
-        epochs = self._epochs(stepper, nn.ModuleList([model, best, backbone]), progress, self.recipe.finetune_epochs)
+        average, best = copy.deepcopy(model), copy.deepcopy(model).cpu()
+        model.population = average.population = self.population
+        pairs = zip(average.parameters(), model.parameters(), strict=True)
+        averages, weights = zip(
+            *((mean.detach(), now.detach()) for mean, now in pairs if now.requires_grad), strict=True
+        )
+
+        def update_average(tokens: int) -> None:
+            torch._foreach_lerp_(averages, weights, min(1.0, tokens / min(progress.tokens, AVERAGED * self.tokens)))
+
+        saved = nn.ModuleList([model, average, best, backbone])
+        epochs = self._epochs(stepper, saved, progress, self.recipe.finetune_epochs, update_average)
         # A version that goes on must beat what it starts as, which counts as epoch 0.
         for _ in itertools.chain([None] * (is_continued and not progress.tokens), epochs):
-            if fit := self._validate(objective, stepper):
+            if fit := self._validate(finetuning_of(average), stepper):
                 log.info(
                     "Epoch %d: validation loss %.4f, a constant's %.4f", progress.epoch, fit.loss, fit.constant_loss
                 )
                 self.on_step(progress, {"validation": fit.loss, "constant": fit.constant_loss})
                 if not progress.best or fit.loss < progress.best["loss"]:
                     progress.best, progress.best_epoch = asdict(fit), progress.epoch
-                    best.load_state_dict(model.state_dict())
+                    best.load_state_dict(average.state_dict())
                 if progress.epoch - progress.best_epoch >= PATIENCE:
                     break
         model.zero_grad()
+        model.load_state_dict((best if progress.best else average).state_dict())
         if not progress.best:
             return None
         fit = Fit(**progress.best)
-        model.load_state_dict(best.state_dict())
         model.towers.calibration.copy_(torch.tensor([fit.scale, fit.offset]))
         return Validation(
             loss=fit.loss,
@@ -115,7 +127,14 @@ class Training:
             dist.broadcast_object_list(fits)
         return fits[0]
 
-    def _epochs(self, stepper: Stepper, saved: nn.Module, progress: Progress, epochs: int) -> Iterator[None]:
+    def _epochs(
+        self,
+        stepper: Stepper,
+        saved: nn.Module,
+        progress: Progress,
+        epochs: int,
+        after_step: Callable[[int], object] = lambda _: None,
+    ) -> Iterator[None]:
         """Runs what is left of a stage, and pauses after each epoch."""
         if progress.tokens:
             self.checkpoint.restore(saved, stepper.optimizer)
@@ -132,6 +151,7 @@ class Training:
                 if not tokens:
                     break
                 progress.step, progress.tokens = progress.step + 1, progress.tokens + tokens
+                after_step(tokens)
                 for name, loss in losses.items():
                     progress.losses[name] = 0.98 * progress.losses.get(name, loss) + 0.02 * loss
                 self.on_step(progress, losses)

@@ -22,17 +22,18 @@ class Recipe:
     vector_dropout: float = 0.02
     """The share of impressions that get the stand-in vector, though their user has a history."""
 
-    # Multiples of the learning rate.
+    # Paces are multiples of the learning rate.
     readout_pace: float = 10
     """For the counter head and the interests' biases, which are few, and start from nothing."""
     finetune_pace: float = 1
-    """For the rest, in fine-tuning."""
+    """For the rest of the network, in fine-tuning."""
     term_pace: float = 1
-    """For the rows of words and features, in pre-training."""
-    id_pace: float = 1
-    """For the rows of item ids, in pre-training."""
-    finetune_term_pace: float = 1
-    finetune_id_pace: float = 1
+    """For the rows of words and features, in pre-training. Those of ids would learn their few labels by heart."""
+    table_damping: float = 0
+    """Adam moves a rare row as far as a common one, so rare rows fill with noise. With this in its epsilon, a row's
+    steps shrink with its use."""
+    freeze_tables: bool = False
+    """In fine-tuning of several epochs. A row that has met a label predicts it too well when it comes round again."""
 
     def fitted_to(self, tokens: int) -> Self:
         """A small log in large batches would be over in a few steps."""
@@ -48,17 +49,18 @@ class Recipe:
 _SMALL = Recipe(
     learning_rate=1.5e-3,
     batch_tokens=8192,
+    finetune_epochs=4,
     anneal=True,
     vector_dropout=0.05,
     readout_pace=3,
-    finetune_pace=0.3,
+    finetune_pace=0.2,
     term_pace=20,
-    finetune_term_pace=0,
-    finetune_id_pace=0,
+    table_damping=3,
+    freeze_tables=True,
 )
 RECIPES = {
     "paper": Recipe(),
-    "medium": replace(_SMALL, learning_rate=7e-4, batch_tokens=16_384, readout_pace=5),
+    "medium": replace(_SMALL, learning_rate=7e-4, batch_tokens=16_384, finetune_epochs=3, readout_pace=5),
     "small": _SMALL,
-    "tiny": replace(_SMALL, learning_rate=5e-3, readout_pace=1.5, finetune_pace=0.5, term_pace=12),
+    "tiny": replace(_SMALL, learning_rate=5e-3, finetune_epochs=3, readout_pace=1.5, finetune_pace=0.5, term_pace=12),
 }

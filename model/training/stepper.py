@@ -16,6 +16,8 @@ from longhist.model.training.batches import Batch
 from longhist.model.training.pretraining import Pretraining
 from longhist.model.training.recipe import Recipe
 
+SALIENCE_DAMPING = 0.1
+
 
 class Stepper:
     def __init__(self, objective: nn.Module, manifest: Manifest, recipe: Recipe, device: torch.device) -> None:
@@ -23,15 +25,15 @@ class Stepper:
         for module in objective.modules():
             if isinstance(module, Encoder):
                 tune_for_training(module, self.dtype)
-        groups = dict[float, list[nn.Parameter]]()
+        groups = dict[tuple[float, float], list[nn.Parameter]]()
         for name, weight in objective.named_parameters():
-            pace = _pace(name, recipe, isinstance(objective, Pretraining)) if weight.numel() else 0
-            if weight.requires_grad_(pace > 0).requires_grad:
-                groups.setdefault(pace, []).append(weight)
+            pace, damping = _pace_and_damping(name, recipe, isinstance(objective, Pretraining))
+            if weight.requires_grad_(pace > 0 and weight.numel() > 0).requires_grad:
+                # Losses are means, so the gradient of one event falls with the size of its batch.
+                groups.setdefault((pace, 1e-8 + damping / recipe.batch_tokens), []).append(weight)
         self._weights = [weight for group in groups.values() for weight in group]
-        self.optimizer = torch.optim.Adam(
-            [{"params": group, "pace": pace} for pace, group in groups.items()], fused=True
-        )
+        settings = [{"params": group, "pace": pace, "eps": eps} for (pace, eps), group in groups.items()]
+        self.optimizer = torch.optim.Adam(settings, fused=True)
         self._losses: nn.Module = _Losses(objective, min(self._weights, key=Tensor.numel))
         if dist.is_initialized():  # a batch may lack a surface, and so leave its heads unused
             self._losses = DistributedDataParallel(self._losses, find_unused_parameters=True)
@@ -71,11 +73,13 @@ class _Losses(nn.Module):
         return sum(losses.values(), 0 * self.any_weight.sum()), {name: loss.item() for name, loss in losses.items()}
 
 
-def _pace(name: str, recipe: Recipe, pretraining: bool) -> float:
-    if name.endswith("embeddings.ids"):
-        return recipe.id_pace if pretraining else recipe.finetune_id_pace
-    if name.endswith("embeddings.terms"):
-        return recipe.term_pace if pretraining else recipe.finetune_term_pace
+def _pace_and_damping(name: str, recipe: Recipe, is_pretraining: bool) -> tuple[float, float]:
+    if name.endswith(("embeddings.ids", "embeddings.terms")):
+        is_frozen = recipe.freeze_tables and recipe.finetune_epochs > 1
+        pace = recipe.term_pace if name.endswith("terms") else 1
+        return pace if is_pretraining else float(not is_frozen), recipe.table_damping
+    if name.endswith("embeddings.salience"):  # what foretells a click is not what foretells the next event
+        return 0 if is_pretraining else 2 * recipe.readout_pace, SALIENCE_DAMPING
     if name.startswith("model.head.") or name.endswith(("interests.surfaces", "interests.log_prior", "factor_weight")):
-        return recipe.readout_pace
-    return 1 if pretraining else recipe.finetune_pace
+        return recipe.readout_pace, 0
+    return 1 if is_pretraining else recipe.finetune_pace, 0
