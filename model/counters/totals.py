@@ -45,7 +45,17 @@ def factor_sums(statistics: Statistics, tokens: Tokens, items: Ints, start: Ints
 
 
 def scaled(counts: Doubles, statistics: Statistics) -> Doubles:
-    """Sums of marks as a network can read them: two sizes and two rates, each of about 1, and 0 for no events."""
-    (shown, clicks, organic, surprise), mean_click_rate = counts.T, statistics.population.mean_click_rate
-    rate = (clicks + 2 * mean_click_rate) / (shown + 2) - mean_click_rate
-    return np.stack([np.log1p(shown) / 2, np.log1p(clicks + organic) / 2, 3 * rate, 3 * surprise / (shown + 4)], 1)
+    """Sums of marks as a network can read them, each 0 for no events: two sizes, and two log odds ratios.
+
+    One sets the clicks against everyone's click rate, and the other against those of the items that were shown. Each
+    is smoothed by the impressions that it takes to expect one click.
+    """
+    (shown, clicks, organic, surprise), mean = counts.T, statistics.population.mean_click_rate
+    prior = 1 / min(mean, 1 - mean)
+
+    def log_odds(clicks: Doubles) -> Doubles:
+        return np.asarray(np.log((clicks + prior * mean) / (shown - clicks + prior * (1 - mean))))
+
+    odds = log_odds(clicks)
+    ratios = [odds - log_odds(shown * mean), odds - log_odds(clicks - surprise)]
+    return np.stack([np.log1p(shown) / 2, np.log1p(clicks + organic) / 2, *ratios], 1)

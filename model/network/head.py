@@ -2,8 +2,8 @@
 
 An inner product can tell that a user likes cereal, but not that they bought this very box four times. The head reads
 the counters of each of a banner's keys with one small network, pools the results by kind of key, and weighs them
-beside the user's totals and the banner's likeness to their interests. It knows no key by name, so it has nothing to
-learn by heart, and it serves a new item as well as an old one.
+beside the user's totals, the banner's likeness to their interests, and the towers' logit. It knows no key by name, so
+it has nothing to learn by heart, and it serves a new item as well as an old one.
 """
 
 from functools import partial
@@ -29,11 +29,13 @@ class CounterHead(nn.Module):
         self.user = nn.Linear(features.PER_USER, HIDDEN, bias=False)
         self.pool = nn.Linear(HIDDEN, POOLED)
         self.likeness = nn.Parameter(torch.eye(size.input_width))
-        width = KINDS * POOLED + features.PER_USER + 2 * size.interests
+        width = KINDS * POOLED + features.PER_USER + 2 * size.interests + 1
         self.mlp = nn.Sequential(nn.Linear(width, 64), nn.GELU(), nn.Linear(64, 1))
         self.direct = nn.Linear(width, 1, bias=False)
 
-    def forward(self, counters: features.Features, view: Ints, interests_VHI: Tensor, items_BI: Tensor) -> Tensor:
+    def forward(
+        self, counters: features.Features, view: Ints, interests_VHI: Tensor, items_BI: Tensor, logits_B: Tensor
+    ) -> Tensor:
         tensor = partial(torch.as_tensor, device=items_BI.device)
         users_VU, view_B = tensor(counters.of_users), tensor(view)
         hidden_NH = self.key(tensor(counters.of_keys)) + F.embedding(tensor(counters.kind), self.kinds)
@@ -46,5 +48,7 @@ class CounterHead(nn.Module):
 
         interests_BHI = F.normalize(interests_VHI @ self.likeness, dim=2).index_select(0, view_B)
         cosines_BH = (interests_BHI * F.normalize(items_BI @ self.likeness)[:, None]).sum(2)
-        inputs_BX = torch.cat([pooled_BP.view(len(view), KINDS * POOLED), users_VU[view_B], 3 * cosines_BH.float()], 1)
+        inputs_BX = torch.cat(
+            [pooled_BP.view(len(view), KINDS * POOLED), users_VU[view_B], 3 * cosines_BH.float(), logits_B[:, None]], 1
+        )
         return torch.add(self.mlp(inputs_BX), self.direct(inputs_BX))[:, 0].float()

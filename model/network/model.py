@@ -128,4 +128,4 @@ class Model(nn.Module):
             latest = features.Recent(recent.events.statistics, recent.tokens, self.runtime.reach)
         counters = features.read(summary.parts(cached, size), latest, banners.statistics, view)
         interests_VHI = interests_VX.unflatten(1, (2 * size.interests, size.input_width))
-        return torch.add(logits_B, self.head(counters, view, interests_VHI, banners.items_BI))
+        return torch.add(logits_B, self.head(counters, view, interests_VHI, banners.items_BI, logits_B))
