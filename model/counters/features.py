@@ -23,7 +23,8 @@ MINUTE = 60_000_000
 NEVER_ENGAGED = 1.5
 
 POPULATION_FEATURES, LIKENESS_FEATURES, RECENT_KEY_FEATURES = 5, 2, MARKS + 1
-RECENT_USER_FEATURES = (MARKS + 1) * (1 + len(LATEST_EVENTS)) + RECENT_KEY_FEATURES + 2
+SLOPE_WINDOWS = 2
+RECENT_USER_FEATURES = (MARKS + 1) * (1 + len(LATEST_EVENTS)) + SLOPE_WINDOWS + RECENT_KEY_FEATURES + 2
 PER_KEY = POPULATION_FEATURES + 2 * LIKENESS_FEATURES + table.FEATURES + RECENT_KEY_FEATURES
 PER_USER = TOTALS + RECENT_USER_FEATURES
 
@@ -72,9 +73,20 @@ class Recent:
         latest = totals.scaled(counts, self._statistics).reshape(len(stop), -1)
         times = np.r_[self._statistics.keys.times[self._tokens.event[self._windows.items]], 0]
         spans = np.where(starts < stop[:, None], _age(self._now[:, None] - times[starts]), NEVER_ENGAGED)
+        slopes = self._slopes(starts[:, :SLOPE_WINDOWS], stop[:, None])
         on_this_page = self.of_keys(np.arange(len(stop)), self._statistics.keys.context[self._request])
         gap = self._tokens.gap[self._tokens.outputs]
-        return np.column_stack([latest, 2 * spans - 1, on_this_page, gap / 10 - 1, gap == NO_GAP])
+        return np.column_stack([latest, 2 * spans - 1, slopes, on_this_page, gap / 10 - 1, gap == NO_GAP])
+
+    def _slopes(self, start: Ints, stop: Ints) -> Doubles:
+        """How far the user's clicks follow the items' click rates, in log odds. One who clicks blindly has 0."""
+        statistics, (shown, clicked) = self._statistics, self._marks.T[:2]
+        odds = shown * _log_odds(statistics, statistics.item_rows[self._tokens.event[self._windows.items]])
+        so_far = totals.running(np.stack([shown, clicked, odds, clicked * odds, odds * odds], 1))
+        count, y, x, xy, xx = np.moveaxis(so_far[stop] - so_far[start], 2, 0)
+        count, mean = count.clip(1), statistics.population.mean_click_rate
+        # One Newton step of a logistic regression, under a prior of about 1.
+        return np.asarray((xy - x * y / count) / (mean * (1 - mean) * (xx - x * x / count) + 1))
 
     def factors(self) -> Doubles:
         items, start, stop = self._windows.items, self._windows.start, self._windows.stop
@@ -103,11 +115,15 @@ def read(cached: Summary, recent: Recent | None, banners: Statistics, view: Ints
 
 def _of_population(banners: Statistics) -> Floats:
     """How common each key is, how much it is clicked, and how often those who engage with it come back."""
-    counts, rate = banners.counts(banners.key_rows), banners.click_rates(banners.key_rows)
-    mean = banners.population.mean_click_rate
-    odds = np.log(rate / (1 - rate) * ((1 - mean) / mean))
+    counts, odds = banners.counts(banners.key_rows), _log_odds(banners, banners.key_rows)
     repeats = np.log((counts[:, CLICKS] + counts[:, ORGANIC] + 1.5) / (counts[:, USERS] + 1))
     return np.column_stack([np.log1p(counts[:, [SHOWN, CLICKS, ORGANIC]]) / 3 - 1, odds, repeats])
+
+
+def _log_odds(statistics: Statistics, rows: Ints) -> Floats:
+    """Of a click on each key, over those of any click."""
+    rate, mean = statistics.click_rates(rows), statistics.population.mean_click_rate
+    return np.asarray(np.log(rate / (1 - rate) * ((1 - mean) / mean)))
 
 
 def _likeness(of_users: Floats | Doubles, user: Ints, of_keys: Floats) -> Floats:
