@@ -10,8 +10,9 @@ demo: install system
 up: install system
 	$(BIN)/longhist demo .demo --keep-running
 
+# Two processes of one thread each. Their JVMs live too briefly to repay an optimising compiler.
 test: install system
-	$(BIN)/pytest -m 'not slow'
+	OMP_NUM_THREADS=1 JAVA_TOOL_OPTIONS=-XX:TieredStopAtLevel=1 $(BIN)/pytest -m 'not slow' -n 2 --dist loadfile
 
 # Kills, outages, clusters, S3 and Azure. Tests whose server is missing say so, and are skipped.
 test-faults: install system .tools build/azurite build/oldest-airflow
