@@ -42,7 +42,7 @@ def summary(manifest: Manifest) -> str:
     version, validation = manifest.model_version, manifest.validation
     aim = "" if manifest.predicts_clicks else " by retrieval alone, as no impression is unclicked"
     if validation is None:
-        return f"Trained {version}{aim}, but the log is too small to validate on, so only `evaluate` can judge it."
+        return f"Trained {version}{aim}, but there were too few impressions to validate on."
     if validation.loss >= 0.995 * validation.constant_loss:
         return f"Training went badly: {version} has learned next to nothing, with {validation}. It needs more data."
     if validation.epoch == 0:

@@ -181,7 +181,7 @@ def test_train_says_how_long_it_will_take_and_that_the_log_is_too_small_for_the_
     assert 'Set size = "small"' in result.stderr
     assert "training will take about" in result.stderr
     assert 200 < json.loads(result.stdout)["tokens"] < 900
-    assert "too small to validate on" in json.loads(result.stdout)["summary"]
+    assert "too few impressions to validate on" in json.loads(result.stdout)["summary"]
 
 
 def test_surface_that_pre_training_lacked_is_taken_in(logged):
