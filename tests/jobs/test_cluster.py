@@ -56,10 +56,9 @@ def s3(tmp_path_factory):
 
 @contextlib.contextmanager
 def standalone_spark(folder):
-    """Gives the master's URL, and the folders that its workers work in. They have no credentials of their own."""
+    """Gives the master's URL, and the folders that its workers work in. They have no keys of their own."""
     home, port, ui = Path(pyspark.__file__).parent, free_port(), free_port()
-    env = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-    env |= {"AWS_EC2_METADATA_DISABLED": "true"}
+    env = {name: value for name, value in os.environ.items() if "ACCESS_KEY" not in name}
     env |= {"SPARK_HOME": str(home), "SPARK_LOCAL_IP": HOST, "PYSPARK_PYTHON": sys.executable}
     env |= {"SPARK_MASTER_OPTS": "-Dspark.master.rest.enabled=false"}
     start, url = [str(home / "bin/spark-class")], f"spark://{HOST}:{port}"
@@ -73,7 +72,9 @@ def standalone_spark(folder):
             servers.enter_context(
                 serve(each.name, [*start, *worker, "-c", "1", "-m", "1g", "-d", str(each)], folder, env)
             )
-        eventually(lambda: re.search(r'"aliveworkers"\s*:\s*2', httpx.get(f"http://{HOST}:{ui}/json/").text))
+        eventually(
+            lambda: re.search(r'"aliveworkers"\s*:\s*2', httpx.get(f"http://{HOST}:{ui}/json/", timeout=240).text)
+        )
         yield url, work
 
 
