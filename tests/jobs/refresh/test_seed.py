@@ -4,7 +4,7 @@ import json
 from dataclasses import replace
 
 import pytest
-from made_up_events import manifest_of, random_model
+from made_up_events import manifest_of
 from processes import eventually
 from project import crowd, day, event
 from redis_servers import Server
@@ -15,6 +15,7 @@ from longhist.jobs.errors import JobError
 from longhist.jobs.redis_connection import connect
 from longhist.jobs.refresh.seed import bytes_needed, seed_recent_events
 from longhist.model import weights
+from longhist.model.network import Model
 
 ON = "recent_events = true"
 
@@ -104,7 +105,7 @@ def test_seed_leaves_out_the_embeddings_that_the_scorer_has_in_its_catalog(proje
     project.put("1.jsonl", "\n".join(map(json.dumps, rows)))
     project.load()
     manifest = replace(manifest_of(text_width=2), surfaces=load_config(project.file).surfaces)
-    weights.save(random_model(manifest), manifest, project.folder / "model")
+    weights.save(Model(manifest), manifest, project.folder / "model")
     project.run("promote", project.warehouse.models.add(project.folder / "model").model_version, "--force")
     assert [row.get("text_embedding") for row in project.store.recent("puid:a")] == [None, [0.5, 1], [0.5, 1], None]
 
