@@ -8,7 +8,7 @@ import shutil
 import ssl
 import subprocess
 import threading
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
@@ -169,8 +169,9 @@ class LogHandler(BaseHTTPRequestHandler):
         self.end_headers()
         if "follow" in query:
             self.server.ended[name].wait()
-        for time, line in list(self.server.logs[name]):
-            self.wfile.write((f"{time} {line}" if "timestamps" in query else line).encode())
+        since = now(seconds_ago=int(query["sinceSeconds"][0])) if "sinceSeconds" in query else ""
+        lines = [(time, line) for time, line in self.server.logs[name] if time >= since]
+        self.wfile.write("".join(f"{time} {line}" if "timestamps" in query else line for time, line in lines).encode())
 
     def log_message(self, *_):
         pass
@@ -184,8 +185,8 @@ def mounted_files(pod):
     return {mount["mountPath"]: pod["metadata"]["annotations"][annotations[mount["subPath"]]] for mount in mounts}
 
 
-def now():
-    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+def now(seconds_ago=0):
+    return (datetime.now(UTC) - timedelta(seconds=seconds_ago)).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def expand(text, environment):

@@ -10,7 +10,8 @@ Report = dict[str, Any]
 TASK_ENVIRONMENT = {"LONGHIST_TASK": "1", "PYTHONUNBUFFERED": "1", "TQDM_MININTERVAL": "30"}
 """Makes a command print for `Output`: each line as it comes, and a progress bar only now and then."""
 
-LEVELS = {"WARNING": logging.WARNING, "ERROR": logging.ERROR}
+LEVELS = {"[WARNING]": logging.WARNING, "[ERROR]": logging.ERROR}
+"""Only the command's own lines begin so. The JVM starts a harmless one with "WARNING:" in every Spark job."""
 
 
 class Output:
@@ -33,7 +34,7 @@ class Output:
             else:
                 self.report = printed
         elif line := line.rstrip():
-            prefix, _, rest = line.partition(": ")
+            prefix, _, rest = line.partition(" ")
             level, self._last_message = (LEVELS[prefix], rest) if prefix in LEVELS else (logging.INFO, line)
             self.warnings += level == logging.WARNING
             if not already_logged:

@@ -23,7 +23,7 @@ class LogFormatter(logging.Formatter):
 
     def format(self, record: logging.LogRecord) -> str:
         time = "" if in_task() else f"{self.formatTime(record, '%H:%M:%S')} "
-        level = f"{record.levelname}: " if record.levelno >= logging.WARNING else ""
+        level = f"[{record.levelname}] " if record.levelno >= logging.WARNING else ""
         return time + "\n".join(level + line for line in printable(super().format(record)).split("\n"))
 
 

@@ -15,7 +15,7 @@ from longhist.dags.tasks.exceptions import AirflowException, AirflowFailExceptio
 pytestmark = pytest.mark.slow
 
 REPORT = {"plan": "p", "shards": ["1/2"], "rows": 7}
-PRINTS = f"print('rows  7'); print('WARNING: Two files are late.'); print({json.dumps(REPORT)!r})"
+PRINTS = f"print('rows  7'); print('[WARNING] Two files are late.'); print({json.dumps(REPORT)!r})"
 
 
 @pytest.fixture

@@ -94,5 +94,5 @@ def test_a_task_gets_the_readable_report_and_each_warning_once():
         return Report(1234, ["One.", "Two."])
 
     result = CliRunner().invoke(counting, ["--json"], env=IN_TASK)
-    assert result.stderr.splitlines() == ["rows      1,234", "WARNING: One.", "WARNING: Two."]
+    assert result.stderr.splitlines() == ["rows      1,234", "[WARNING] One.", "[WARNING] Two."]
     assert json.loads(result.stdout) == {"rows": 1234, "warnings": ["One.", "Two."]}
