@@ -28,6 +28,8 @@ def summary(command: str, report: Report) -> str:
         if command == "plan":
             shards = len(report["shards"])
             return f"Shards with users to encode: {shards}." if shards else "Nobody needs encoding."
+        if command == "models":
+            return f"The live version is {report['live']}." if report["live"] else "No version is live yet."
         if command == "status":
             return _freshness(report)
         return TEMPLATES[command].format_map(report)

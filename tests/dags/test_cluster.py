@@ -223,6 +223,26 @@ def test_pods_take_logs_to_redis_through_a_preemption_and_show_no_secret(tmp_pat
 
 
 @pytest.mark.slow
+def test_a_click_backlog_is_handed_to_deferred_shards_on_the_gpu_pool(tmp_path, cluster, write_config, monkeypatch):
+    """The images hold a script that reports a backlog, which a real command would need a minute of work for."""
+    report = {"backlog": 5000, "plan": "p", "shards": ["1/2"]}
+    (tmp_path / "longhist").write_text(f"#!/bin/sh\necho '{json.dumps(report)}'")
+    (tmp_path / "longhist").chmod(0o755)
+    pools = CLUSTER.format(folder=tmp_path).replace('secrets = ["longhist"]', "")
+    config = load_config(write_config(pools.replace("OMP_NUM_THREADS", "LONGHIST_REDIS_URL")))
+    monkeypatch.setenv("AIRFLOW_CONN_KUBERNETES_DEFAULT", cluster.airflow_connection())
+    with Node(cluster, {"cpu": tmp_path, "cuda": tmp_path}) as node, local_stack(config, own_redis=True) as stack:
+        run = stack.airflow.api.run("longhist_click")
+    assert not run.failures
+    assert [(pod["spec"]["containers"][0]["args"], pod["spec"].get("nodeSelector")) for pod in node.pods] == [
+        (["refresh", "--json", "--clicks"], None),
+        (["plan", "--json", "--clicks"], None),
+        (["encode", "--device=cuda", "--json", "--plan=p", "--shard=1/2"], {"pool": "h100"}),
+    ]
+    assert list(stack.airflow.home.glob("logs/*/*/task_id=encode/*/*.trigger.*"))
+
+
+@pytest.mark.slow
 def test_the_compose_file_is_valid_and_its_ports_are_on_loopback(tmp_path):
     require("docker-compose")
     environment = os.environ | {"LONGHIST_PROJECT": str(tmp_path), "POSTGRES_PASSWORD": PASSWORD}
