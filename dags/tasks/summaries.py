@@ -6,6 +6,7 @@ from longhist.dags.tasks.output import Report
 
 TEMPLATES = {
     "audit": "The sampled vectors in Redis agree with the plain model.",
+    "backfill": "Read {files:,} files again: {accepted:,} rows accepted, {rejected:,} rejected.",
     "encode": "Encoded {encoded:,} users; {unchanged:,} were unchanged.",
     "evaluate": "Evaluated {model_version}. The full report is {report}",
     "export": "{model_version} is exported for the ranker.",
@@ -19,6 +20,7 @@ TEMPLATES = {
     "retire": "{retired} is no longer served.",
     "rollback": "The live version is {live} again.",
     "train": "{summary}",
+    "upkeep": "Rewrote {files_rewritten:,} files, dropped {rows_dropped:,} rows and deleted {files_deleted:,} files.",
 }
 
 
@@ -28,6 +30,8 @@ def summary(command: str, report: Report) -> str:
         if command == "plan":
             shards = len(report["shards"])
             return f"Shards with users to encode: {shards}." if shards else "Nobody needs encoding."
+        if command == "backfill" and report["events_added"] is not None:
+            return "This was a dry run: nothing was changed."
         if command == "models":
             return f"The live version is {report['live']}." if report["live"] else "No version is live yet."
         if command == "status":

@@ -13,6 +13,7 @@ from urllib.parse import quote
 import httpx
 
 from longhist.jobs.errors import JobError, UsageError
+from longhist.jobs.local.servers import START_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +59,8 @@ class DagRun:
 
 class Api:
     def __init__(self, url: str, logs: Path, check_servers: Callable[[], None]) -> None:
-        self._client = httpx.Client(base_url=f"{url}/api/v2", timeout=120, trust_env=False)
+        # The server answers nobody while it sets up for its first task, which on busy cores takes minutes.
+        self._client = httpx.Client(base_url=f"{url}/api/v2", timeout=START_SECONDS, trust_env=False)
         self._token_url = f"{url}/auth/token"
         self._logs = logs
         self._check_servers = check_servers
