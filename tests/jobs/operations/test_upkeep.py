@@ -60,11 +60,12 @@ def test_upkeep_finishes_under_steady_clicks(served, monkeypatch):
             served.store.notify_click("puid:u1")
             served.run("refresh", "--clicks")
 
+    served.run("refresh", "--full", "--cutoff", day(6))  # a second row for everyone, which only upkeep prunes
     served.run("forget", "puid:u0")
     monkeypatch.setattr(compaction, "MAX_OVERLAP", 2)
     before_each_swap(monkeypatch, "vectors", clicks)
     served.run("upkeep")
-    assert set(stored_users(served)) == set(USERS[1:])
+    assert sorted(user for user in stored_users(served) if user != "puid:u1") == sorted(USERS[2:])
 
 
 def test_upkeep_starts_again_after_a_lost_swap_and_fails_if_it_keeps_losing(served, monkeypatch):
