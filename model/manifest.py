@@ -11,8 +11,8 @@ FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 MAX_VECTOR_WIDTH = 1024
 TOTALS = 8
-"""The numbers that a vector's counters take beside their slots."""
-SLOTS_PER_SET = 8
+"""The numbers that a vector's counters take beside their cells."""
+CELLS_PER_SET = 8
 
 Architecture = Literal["split", "ceiling", "runtime_only", "no_aware"]
 Precision = Literal["int8", "fp8", "bf16", "fp32"]
@@ -41,7 +41,7 @@ class Size:
     """The channels of an encoder's last state that are in its output."""
     interests: int = 3
     factors: int = 32
-    counter_slots: int = 664
+    counter_cells: int = 664
     shortcuts: bool = True
     """The action scales the banner, each tower has a linear path, and a gate lets the cached vector in slowly."""
     runtime_alibi: bool = False
@@ -54,11 +54,11 @@ class Size:
 
     @property
     def vector_width(self) -> int:
-        return self.output_width + self.factors + (self.counter_slots and TOTALS + self.counter_slots)
+        return self.output_width + self.factors + (self.counter_cells and TOTALS + self.counter_cells)
 
     def as_published(self) -> Self:
         return replace(
-            self, state_width=self.width, interests=0, factors=0, counter_slots=0, shortcuts=False, runtime_alibi=False
+            self, state_width=self.width, interests=0, factors=0, counter_cells=0, shortcuts=False, runtime_alibi=False
         )
 
 
@@ -74,7 +74,7 @@ SIZES = {
         feature_rows=2**15,
         word_rows=2**17,
         state_width=64,
-        counter_slots=728,
+        counter_cells=728,
         runtime_alibi=True,
     ),
     "small": Size(
@@ -88,7 +88,7 @@ SIZES = {
         feature_rows=2**12,
         word_rows=2**15,
         state_width=32,
-        counter_slots=856,
+        counter_cells=856,
         runtime_alibi=True,
     ),
     "tiny": Size(
@@ -103,7 +103,7 @@ SIZES = {
         word_rows=2**13,
         state_width=16,
         factors=8,
-        counter_slots=48,
+        counter_cells=48,
         runtime_alibi=True,
     ),
 }
@@ -209,7 +209,7 @@ class Manifest:
             if (found := fields["format_version"]) <= FORMAT_VERSION:
                 if found == 1:  # its outputs were as wide as the model, and ended in one interest
                     state_width = fields["size"]["width"] - fields["size"]["input_width"]
-                    fields["size"] |= {"state_width": state_width, "interests": 1, "factors": 0, "counter_slots": 0}
+                    fields["size"] |= {"state_width": state_width, "interests": 1, "factors": 0, "counter_cells": 0}
                 if fields.get("validation"):
                     fields["validation"] = Validation(**fields["validation"])
                 times = {name: fields[name] for name in ("created_at", "trained_from", "trained_until")}
@@ -228,7 +228,7 @@ class Manifest:
     def to_json(self) -> str:
         fields = asdict(self)
         if self.format_version == 1:  # an export of it stays what it was
-            for name in ("state_width", "interests", "factors", "counter_slots", "shortcuts"):
+            for name in ("state_width", "interests", "factors", "counter_cells", "shortcuts"):
                 del fields["size"][name]
             del fields["predicts_clicks"], fields["continued_from"], fields["validation"]
         fields["lag_seconds"] = fields.pop("lag").total_seconds()

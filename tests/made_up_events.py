@@ -17,7 +17,7 @@ SURFACES = {"feed": "ads", "shop": "ads", "query": "organic"}
 SECOND, HOUR, DAY = 10**6, 3600 * 10**6, 86_400 * 10**6
 START = 1_700_000_000 * SECOND
 TOY = {"input_width": 16, "width": 32, "heads": 2, "offline_layers": 2, "runtime_layers": 2, "tower_width": 8}
-READ_OUT = {"state_width": 8, "interests": 2, "factors": 4, "counter_slots": 16}
+READ_OUT = {"state_width": 8, "interests": 2, "factors": 4, "counter_cells": 16}
 TABLES = {"id_rows": 256, "feature_rows": 64, "word_rows": 256}
 
 

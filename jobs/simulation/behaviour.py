@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from longhist.jobs.simulation.catalog import TOPICS, Catalog
+from longhist.jobs.simulation.inventory import TOPICS, Inventory
 from longhist.jobs.simulation.people import Floats, Ints, People
 
 SECONDS_PER_DAY = 86_400
@@ -56,8 +56,8 @@ class Events:
 class Day:
     """Sessions of a few queries on one topic. Everything else happens around those queries."""
 
-    def __init__(self, rng: np.random.Generator, people: People, catalog: Catalog, day: int) -> None:
-        self.rng, self.people, self.catalog = rng, people, catalog
+    def __init__(self, rng: np.random.Generator, people: People, inventory: Inventory, day: int) -> None:
+        self.rng, self.people, self.inventory = rng, people, inventory
         sessions = rng.poisson(people.events_per_day * SURFACES["query"].share / QUERIES_PER_SESSION)
         user = np.repeat(np.arange(len(sessions)), sessions)
         start = day + rng.normal(people.busiest_hour[user], 4) % 24 / 24
@@ -70,7 +70,7 @@ class Day:
         elapsed = np.cumsum(20 + rng.exponential(70, len(session)))
         self.user, self.topic = user[session], topic[session]
         self.time = start[session] * SECONDS_PER_DAY + elapsed - elapsed[(np.cumsum(lengths) - lengths)[session]]
-        self.query = catalog.draw(rng, "query", self.topic, people.tier[self.user])
+        self.query = inventory.draw(rng, "query", self.topic, people.tier[self.user])
 
     def events(self) -> Events:
         ads = [self._ads(name) for name, surface in SURFACES.items() if surface.kind == "ads"]
@@ -83,7 +83,7 @@ class Day:
     def _organic_clicks(self) -> Events:
         rng = self.rng
         search = np.repeat(np.arange(len(self.user)), rng.poisson(PER_QUERY["organic_click"], len(self.user)))
-        page = self.catalog.draw(rng, "page", self.topic[search], self.people.tier[self.user[search]])
+        page = self.inventory.draw(rng, "page", self.topic[search], self.people.tier[self.user[search]])
         time, position = self.time[search] + rng.uniform(2, 19, len(search)), rng.geometric(0.4, len(search))
         return self._organic("organic_click", search, time, page, position)
 
@@ -104,7 +104,7 @@ class Day:
         time = self.time[search] + np.repeat(delay, sizes)
         targeted = self._topics(user, time / SECONDS_PER_DAY, lasting=0.35, passing=0.15)
         topic = np.where(rng.random(len(user)) < surface.on_topic, self.topic[search], targeted)
-        ad = self.catalog.draw(rng, "ad", topic)
+        ad = self.inventory.draw(rng, "ad", topic)
 
         logit = surface.base_logit + self._interest(user, time, ad) + 0.9 * answers * (topic == self.topic[search])
         clicked = rng.random(len(user)) < position**-0.6 / (1 + np.exp(-logit))
@@ -122,13 +122,13 @@ class Day:
         )
 
     def _interest(self, user: Ints, time: Floats, ad: Ints) -> Floats:
-        people, topic = self.people, self.catalog.topic[ad]
+        people, topic = self.people, self.inventory.topic[ad]
         return np.asarray(
             people.eagerness[user]
-            + self.catalog.appeal[ad]
+            + self.inventory.appeal[ad]
             + 0.9 * np.log1p(len(TOPICS) * people.lasting[user, topic])
             + 1.3 * (topic == people.passing_topic(user, time / SECONDS_PER_DAY))
-            - 0.4 * (np.abs(self.catalog.tier[ad] - people.tier[user]) - 1)
+            - 0.4 * (np.abs(self.inventory.tier[ad] - people.tier[user]) - 1)
         )
 
     def _topics(self, user: Ints, day: Floats, lasting: float, passing: float) -> Ints:

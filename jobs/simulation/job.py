@@ -11,8 +11,8 @@ from tqdm import tqdm
 
 from longhist.jobs.errors import UsageError
 from longhist.jobs.simulation.behaviour import SECONDS_PER_DAY, SURFACES, Day
-from longhist.jobs.simulation.catalog import Catalog
 from longhist.jobs.simulation.files import FORMATS, DailyLog
+from longhist.jobs.simulation.inventory import Inventory
 from longhist.jobs.simulation.people import People
 from longhist.jobs.simulation.rows import by_day, click_rows, deliveries, event_rows
 
@@ -61,7 +61,7 @@ def simulate(
     start = end - timedelta(days)
     start_ms = int(start.timestamp()) * 1000
 
-    catalog = Catalog.invent(np.random.default_rng([seed, 0]))
+    inventory = Inventory.invent(np.random.default_rng([seed, 0]))
     group_size = int(np.clip(EVENTS_AT_ONCE * days / mean_events, 1, USERS_AT_ONCE))
 
     @functools.lru_cache(maxsize=1)
@@ -76,8 +76,8 @@ def simulate(
         for day in tqdm(range(days), "simulate", unit="day", disable=None, leave=False):
             for group, first in enumerate(range(0, users, group_size)):
                 rng, people = np.random.default_rng([seed, 2, first, day]), people_from(first)
-                events = Day(rng, people, catalog, day).events()
-                shown = event_rows(events, people, catalog, f"{day}-{group}", start_ms)
+                events = Day(rng, people, inventory, day).events()
+                shown = event_rows(events, people, inventory, f"{day}-{group}", start_ms)
                 clicked = np.flatnonzero(~np.isnan(events.clicked_at))
                 click_times = events.clicked_at[clicked]
                 clicks = click_rows(shown.take(clicked), click_times, start_ms)

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from longhist.jobs.simulation.catalog import TIERS, TOPICS
+from longhist.jobs.simulation.inventory import TIERS, TOPICS
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]

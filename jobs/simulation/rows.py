@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from longhist.jobs.simulation.behaviour import SECONDS_PER_DAY, SURFACES, Events
-from longhist.jobs.simulation.catalog import Catalog
+from longhist.jobs.simulation.inventory import Inventory
 from longhist.jobs.simulation.people import Floats, Ints, People
 
 REPEATED = 0.01
@@ -16,7 +16,7 @@ LATEST = 4 * SECONDS_PER_DAY
 DEVICES = pa.array(["phone", "desktop", "tablet"])
 
 
-def event_rows(events: Events, people: People, catalog: Catalog, batch: str, start_ms: int) -> pa.Table:
+def event_rows(events: Events, people: People, inventory: Inventory, batch: str, start_ms: int) -> pa.Table:
     user = events.user
     return pa.table(
         {
@@ -26,14 +26,14 @@ def event_rows(events: Events, people: People, catalog: Catalog, batch: str, sta
             "surface": pa.array(list(SURFACES)).take(events.surface),
             "event_id": _labelled(f"e{batch}-", np.arange(len(user))),
             "request_id": _labelled(f"r{batch}-", events.request),
-            "query": catalog.text.take(pa.array(events.query, mask=events.query < 0)),
+            "query": inventory.text.take(pa.array(events.query, mask=events.query < 0)),
             "page": pa.array([surface.page for surface in SURFACES.values()]).take(events.surface),
             "device": DEVICES.take(people.device[user]),
             "context_features": _labelled("region=", people.region[user]),
-            "item_id": catalog.item_id.take(events.item),
-            "text": catalog.text.take(events.item),
+            "item_id": inventory.item_id.take(events.item),
+            "text": inventory.text.take(events.item),
             "position": pa.array(events.position, pa.int32(), mask=events.position < 0),
-            "item_features": catalog.features.take(events.item),
+            "item_features": inventory.features.take(events.item),
         }
     )
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from longhist.jobs.config import Config
 from longhist.jobs.errors import UsageError
-from longhist.model.manifest import MAX_VECTOR_WIDTH, SIZES, SLOTS_PER_SET, TOTALS, Manifest, Size, Variant
+from longhist.model.manifest import CELLS_PER_SET, MAX_VECTOR_WIDTH, SIZES, TOTALS, Manifest, Size, Variant
 from longhist.model.training.recipe import RECIPES, Recipe
 
 HEAD_WIDTH = 64
@@ -24,7 +24,7 @@ def blueprint(config: Config) -> Manifest:
 
 def for_retrieval(manifest: Manifest) -> Manifest:
     """With no clicks to predict, there is no request to read and no head to read the counters."""
-    size, variant = replace(manifest.size, counter_slots=0), replace(manifest.variant, architecture="no_aware")
+    size, variant = replace(manifest.size, counter_cells=0), replace(manifest.variant, architecture="no_aware")
     return replace(manifest, size=size, variant=variant, predicts_clicks=False)
 
 
@@ -48,11 +48,11 @@ def _size(config: Config) -> Size:
             f"({size.runtime_layers}) cannot be more than model.offline_layers ({size.offline_layers})."
         )
     size = size.as_published() if settings.as_published else size
-    most, least = settings.vector_width or MAX_VECTOR_WIDTH, replace(size, counter_slots=0).vector_width
+    most, least = settings.vector_width or MAX_VECTOR_WIDTH, replace(size, counter_cells=0).vector_width
     if least > most:
         raise UsageError(f"These settings need a vector of {least} numbers, but model.vector_width allows {most}.")
     spare = (settings.vector_width or named.vector_width) - least - TOTALS
-    return size if settings.as_published else replace(size, counter_slots=max(0, spare - spare % SLOTS_PER_SET))
+    return size if settings.as_published else replace(size, counter_cells=max(0, spare - spare % CELLS_PER_SET))
 
 
 def _chosen(config: Config, settings: type) -> dict[str, Any]:

@@ -20,9 +20,9 @@ from longhist.jobs.errors import UsageError
 from longhist.jobs.training import corpus, settings
 from longhist.jobs.training.checkpoints import CheckpointFolder
 from longhist.jobs.training.extent import Period, measure
-from longhist.jobs.training.origin import LIVE, PRETRAINED, Origin, live_version_like, trained_version
 from longhist.jobs.training.progress import Display
 from longhist.jobs.training.report import TrainReport, parameters, size_advice, summary
+from longhist.jobs.training.starting_point import LIVE, PRETRAINED, StartingPoint, live_version_like, trained_version
 from longhist.jobs.warehouse import Warehouse
 from longhist.model import weights
 from longhist.model.fast.fidelity import sound_precisions
@@ -43,7 +43,7 @@ class TrainingSpec:
     manifest: Manifest
     recipe: Recipe
     period: Period
-    origin: Origin | None = None
+    start: StartingPoint | None = None
 
     def digest(self, processes: int) -> str:
         fields = asdict(self)
@@ -78,15 +78,15 @@ def train(
     if continue_from == LIVE:
         continue_from = live_version_like(warehouse, spec.manifest)
     if version := pretrained_by or continue_from:
-        origin = Origin(trained_version(warehouse, version, until), is_continued=not pretrained_by)
+        start = StartingPoint(trained_version(warehouse, version, until), is_continued=not pretrained_by)
         spec, seen_until = (
-            replace(spec, manifest=origin.adopted(spec.manifest), origin=origin),
-            origin.source.trained_until,
+            replace(spec, manifest=start.adopted(spec.manifest), start=start),
+            start.source.trained_until,
         )
-        if origin.is_continued:
+        if start.is_continued:
             recipe = replace(spec.recipe, finetune_epochs=config.model.finetune_epochs or 1)
             spec = replace(spec, recipe=recipe, period=replace(spec.period, since=seen_until))
-        elif not all_days and spec.manifest.target_surface in origin.source.surfaces:
+        elif not all_days and spec.manifest.target_surface in start.source.surfaces:
             spec = replace(spec, period=Period(until=until or seen_until))
     with tempfile.TemporaryDirectory() as folder, _processes(device or config.encode.device) as where:
         if report := _train(config, warehouse, spec, where, Path(folder)):
@@ -106,7 +106,7 @@ def train_ablation(
     source = warehouse.models.manifest(version)
     manifest = replace(source, variant=replace(source.variant, architecture=architecture))
     recipe = settings.recipe(config) if source.continued_from else settings.recorded_recipe(source)
-    spec = TrainingSpec(manifest, recipe, Period(until=source.trained_until), Origin(source, is_continued=False))
+    spec = TrainingSpec(manifest, recipe, Period(until=source.trained_until), StartingPoint(source, is_continued=False))
     _train(config, warehouse, spec, find_device(device or config.encode.device), folder)
 
 
@@ -114,7 +114,7 @@ def _train(
     config: Config, warehouse: Warehouse, spec: TrainingSpec, device: torch.device, folder: Path
 ) -> TrainReport | None:
     rank, processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    checkpoints, origin, since = CheckpointFolder(warehouse, spec.digest(processes)), spec.origin, spec.period.since
+    checkpoints, start, since = CheckpointFolder(warehouse, spec.digest(processes)), spec.start, spec.period.since
     if rank == 0 and not checkpoints.can_resume():
         pinned = warehouse.timelines.pin()
         checkpoints.start(pinned.version, measure(pinned, spec.manifest, spec.period, config.model.max_training_tokens))
@@ -124,12 +124,12 @@ def _train(
     pinned = warehouse.timelines.pin(timelines_version)
 
     # Pre-training's labels count as seen too, so that no evaluation is run on them.
-    seen_until = max(extent.until, (origin and origin.source.trained_until) or extent.until)
+    seen_until = max(extent.until, (start and start.source.trained_until) or extent.until)
     manifest = replace(spec.manifest, trained_from=extent.first, trained_until=seen_until)
-    manifest = manifest if origin else replace(manifest, text_width=extent.text_width)
+    manifest = manifest if start else replace(manifest, text_width=extent.text_width)
     manifest = manifest if extent.predicts_clicks else settings.for_retrieval(manifest)
     recipe = spec.recipe.fitted_to(extent.tokens // processes) if config.model.batch_tokens is None else spec.recipe
-    if rank == 0 and not origin and (advice := size_advice(manifest, extent.tokens)):
+    if rank == 0 and not start and (advice := size_advice(manifest, extent.tokens)):
         log.warning("%s", advice)
 
     with checkpoints.open(is_first=rank == 0) as checkpoint, contextlib.ExitStack() as shown:
@@ -147,7 +147,7 @@ def _train(
         )
         if rank == 0:
             training = replace(training, on_step=shown.enter_context(Display(curves, recipe, extent.tokens)).show)
-        trained = training.run(*(origin.load(warehouse, manifest, device) if origin else ()))
+        trained = training.run(*(start.load(warehouse, manifest, device) if start else ()))
         if rank:
             return None
         precisions = sound_precisions(trained.model, *corpus.sample_for_checks(pinned, manifest))
@@ -156,7 +156,7 @@ def _train(
         "recipe": asdict(recipe),
         "losses": trained.losses,
         "timelines_version": pinned.version,
-        "pretrained_by": origin.source.model_version if origin and not origin.is_continued else None,
+        "pretrained_by": start.source.model_version if start and not start.is_continued else None,
         "all_days": spec.period.all_days,
     }
     manifest = replace(manifest, precisions=precisions, training=notes, validation=trained.validation)

@@ -15,7 +15,7 @@ import pyarrow as pa
 from safetensors.numpy import load_file, save_file
 
 from longhist.model.inputs.history import Ints
-from longhist.model.inputs.keys import Keys, identities
+from longhist.model.inputs.keys import CounterKeys, identities
 from longhist.model.inputs.tokenizer import Floats, spans, stable_hash
 
 FOLDS = 8
@@ -55,7 +55,7 @@ class Population:
         rows = np.searchsorted(self.keys, keys)
         return np.where(self.keys[rows] == keys, rows, len(self.keys) - 1)
 
-    def statistics(self, keys: Keys, folds: Ints | int = 0) -> "Statistics":
+    def statistics(self, keys: CounterKeys, folds: Ints | int = 0) -> "Statistics":
         first_row = np.broadcast_to(folds, len(keys.context)) * len(self.keys)
         key_rows = np.repeat(first_row, np.diff(keys.offsets)) + self.rows(keys.values)
         return Statistics(keys, self, key_rows, first_row + self.rows(identities(keys)))
@@ -65,7 +65,7 @@ class Population:
 class Statistics:
     """Some events' keys, and where the population has them: rows of its tables, with the folds laid end to end."""
 
-    keys: Keys
+    keys: CounterKeys
     population: Population
     key_rows: Ints
     item_rows: Ints
@@ -77,7 +77,7 @@ class Statistics:
             return np.concatenate(list(map(attrgetter(path), parts)))
 
         offsets = np.cumsum(np.concatenate([[0], *(np.diff(part.keys.offsets) for part in parts)]))
-        keys = Keys(offsets, column("keys.values"), column("keys.context"), column("keys.times"))
+        keys = CounterKeys(offsets, column("keys.values"), column("keys.context"), column("keys.times"))
         return cls(keys, parts[0].population, column("key_rows"), column("item_rows"))
 
     def counts(self, rows: Ints) -> Floats:
@@ -98,7 +98,7 @@ class Statistics:
     def take(self, events: Ints) -> "Statistics":
         event, entry = self.entries(events)
         offsets = np.searchsorted(event, np.arange(len(events) + 1))
-        keys = Keys(offsets, self.keys.values[entry], self.keys.context[events], self.keys.times[events])
+        keys = CounterKeys(offsets, self.keys.values[entry], self.keys.context[events], self.keys.times[events])
         return Statistics(keys, self.population, self.key_rows[entry], self.item_rows[events])
 
 

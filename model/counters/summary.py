@@ -2,7 +2,7 @@
 
 factors   the sum of the factors of the items engaged with, over the root of its length
 totals    impressions, engagements, click rate and surprise: of the history, and of its newest quarter
-slots     engagement counts by key: see `table.py`
+cells     engagement counts by key: see `table.py`
 """
 
 from dataclasses import dataclass, replace
@@ -31,17 +31,17 @@ def write(statistics: Statistics, tokens: Tokens, size: Size) -> Floats:
     columns: list[NDArray[np.floating]] = [
         shrunk(totals.factor_sums(statistics, tokens, windows.items, windows.start, windows.stop))
     ]
-    if size.counter_slots:
+    if size.counter_cells:
         so_far = totals.running(totals.marks(statistics, tokens, windows.items))
         for start in (windows.start, table.newest_quarter(windows)):
             columns.append(totals.scaled(so_far[windows.stop] - so_far[start], statistics))
-        columns.append(table.write(statistics, tokens, windows, size.counter_slots))
+        columns.append(table.write(statistics, tokens, windows, size.counter_cells))
     return np.concatenate(columns, 1, dtype=np.float32)[view]
 
 
 def parts(written: Floats, size: Size) -> Summary:
-    factors, overall, slots = np.split(written, [size.factors, size.factors + TOTALS], 1)
-    return Summary(factors, overall, slots.astype(np.float16, order="C"))
+    factors, overall, cells = np.split(written, [size.factors, size.factors + TOTALS], 1)
+    return Summary(factors, overall, cells.astype(np.float16, order="C"))
 
 
 def shrunk(sums: totals.Doubles) -> totals.Doubles:

@@ -1,10 +1,10 @@
 """A user's engagement counts by key, as a hash table that fits in a vector.
 
 A sum of item embeddings blurs a few hundred items into noise. This keeps the most useful keys exactly. A key's hash
-chooses a set of eight slots, which keeps the eight keys of highest priority. A slot is one fp16 number:
+chooses a set of eight cells, which keeps the eight keys of highest priority. A cell is one fp16 number:
 
     sign       whether the key was engaged with in the newest quarter of the history
-    exponent   its count, on a logarithmic scale; 0 for an empty slot
+    exponent   its count, on a logarithmic scale; 0 for an empty cell
     mantissa   ten more bits of its hash, so an absent key is taken for a present one at most 8 times in 1,024
 
 It is all integer arithmetic, so every machine and every precision writes the same bits.
@@ -19,22 +19,22 @@ from longhist.model.inputs.history import Ints
 from longhist.model.inputs.keys import kind_of
 from longhist.model.inputs.tokenizer import Floats
 from longhist.model.inputs.views import Tokens, Windows
-from longhist.model.manifest import SLOTS_PER_SET
+from longhist.model.manifest import CELLS_PER_SET
 
 MANTISSA_BITS, SIGN_BIT = 10, 15
 COUNTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512])
 """The least count that each exponent stands for, from 1 up."""
 KIND_WEIGHTS = np.array([128, 16, 16, 16, 0])
-"""Items come first, since nothing else in the vector can tell them apart. Words get the slots that are left."""
+"""Items come first, since nothing else in the vector can tell them apart. Words get the cells that are left."""
 FEATURES = 4
 
 
-def write(statistics: Statistics, tokens: Tokens, windows: Windows, slots: int) -> NDArray[np.float16]:
+def write(statistics: Statistics, tokens: Tokens, windows: Windows, cells: int) -> NDArray[np.float16]:
     """The table of each window. Windows must begin where their segment does."""
-    sets, engaged = slots // SLOTS_PER_SET, np.flatnonzero(is_engagement(tokens, windows.items))
+    sets, engaged = cells // CELLS_PER_SET, np.flatnonzero(is_engagement(tokens, windows.items))
     event, entry = statistics.entries(tokens.event[windows.items[engaged]])
     if not len(entry):
-        return np.zeros((len(windows.stop), slots), np.float16)
+        return np.zeros((len(windows.stop), cells), np.float16)
     item, key = engaged[event], statistics.keys.values[entry]
     segment = tokens.segment_start[windows.items[item]]
 
@@ -55,19 +55,19 @@ def write(statistics: Statistics, tokens: Tokens, windows: Windows, slots: int) 
     set_start = np.arange(sets) << TOKEN_BITS
     latest = np.searchsorted(place, set_start + windows.stop[:, None]) - 1
     is_own = (latest >= 0) & (place[latest] >= set_start + windows.start[:, None])
-    update = np.where(is_own[..., None], held[latest], -1).reshape(len(latest), slots)
+    update = np.where(is_own[..., None], held[latest], -1).reshape(len(latest), cells)
     is_new = item[update] >= newest_quarter(windows)[:, None]
     return np.asarray(bits[update] | is_new.astype(np.uint16) << SIGN_BIT).view(np.float16)
 
 
 def read(tables: NDArray[np.float16], view: Ints, keys: Ints) -> Floats:
     """For each key in its view's table: whether it is there, its count, whether it is new, and if it may be evicted."""
-    sets = tables.shape[1] // SLOTS_PER_SET
+    sets = tables.shape[1] // CELLS_PER_SET
     set_number, fingerprint = _address(keys, sets)
-    bits = tables.view(np.uint16).reshape(-1, SLOTS_PER_SET)[view * sets + set_number]
+    bits = tables.view(np.uint16).reshape(-1, CELLS_PER_SET)[view * sets + set_number]
     is_key = (bits % (1 << MANTISSA_BITS) == fingerprint[:, None].astype(np.uint16)) & (bits > 0)
-    slot = np.arange(len(keys)), is_key.argmax(1)
-    found, own = is_key[slot], bits[slot]
+    cell = np.arange(len(keys)), is_key.argmax(1)
+    found, own = is_key[cell], bits[cell]
     count = COUNTS.take((own % (1 << SIGN_BIT) >> MANTISSA_BITS).astype(np.int64) - 1, mode="clip")
     columns = [found, found * np.log1p(count) / 2, found * (own >> SIGN_BIT), ~found & (bits[:, -1] > 0)]
     return np.stack(columns, 1, dtype=np.float32)
@@ -85,19 +85,19 @@ def _address(keys: Ints, sets: int) -> tuple[Ints, Ints]:
 
 
 def _held_after_each(key: Ints, priority: Ints, table: Ints) -> Ints:
-    """After each update, those that its set's slots hold, or -1. Updates come by `table`: one set of one user.
+    """After each update, those that its set's cells hold, or -1. Updates come by `table`: one set of one user.
 
-    The first slot holds the running maximum. Whatever loses there, the update or the one that it displaced, goes on
-    to the second slot, and so on: so each slot is one pass over the updates, for all cutoffs at once.
+    The first cell holds the running maximum. Whatever loses there, the update or the one that it displaced, goes on
+    to the second cell, and so on: so each cell is one pass over the updates, for all cutoffs at once.
     """
     by_priority = np.r_[-1, np.argsort(priority, kind="stable")]
     rank = np.empty_like(key)
     rank[by_priority[1:]] = 1 + np.arange(len(key))  # 0 is for no update
-    is_first, held = np.r_[True, np.diff(table) != 0], np.empty((len(key), SLOTS_PER_SET), np.int64)
+    is_first, held = np.r_[True, np.diff(table) != 0], np.empty((len(key), CELLS_PER_SET), np.int64)
     offered = rank
-    for slot in range(SLOTS_PER_SET):
+    for cell in range(CELLS_PER_SET):
         winner = np.maximum.accumulate(table << TOKEN_BITS | offered) & TOKEN_MASK
-        held[:, slot] = by_priority[winner]
+        held[:, cell] = by_priority[winner]
         loser = np.minimum(offered, np.where(is_first, 0, np.roll(winner, 1)))
         is_outdated = (loser != rank) & (key[by_priority[loser]] == key)  # the same key, at its earlier count
         offered = np.where(is_outdated, 0, loser)

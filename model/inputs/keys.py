@@ -15,7 +15,7 @@ HASH_MASK = (1 << HASH_BITS) - 1
 
 
 @dataclass(frozen=True)
-class Keys:
+class CounterKeys:
     """Event `i` has `values[offsets[i]:offsets[i + 1]]`, in the order of their kinds. Each is a kind and a hash."""
 
     offsets: Ints
@@ -27,7 +27,7 @@ class Keys:
 
 def keys_of(
     items: Ints, texts: Ints, features: tuple[Ints, Ints], words: tuple[Ints, Ints], contexts: Ints, times: Ints
-) -> Keys:
+) -> CounterKeys:
     """From hashes, which are -1 for what an event lacks. Features and words are each a pair of events and hashes."""
     every = np.arange(len(items))
     all_features = np.bincount(*features, len(items)).astype(np.int64)
@@ -37,14 +37,16 @@ def keys_of(
     values = np.repeat(np.arange(KINDS), [len(events) for events, _ in kinds]) << HASH_BITS | hashes
     event, values = event[hashes >= 0], values[hashes >= 0]
     offsets = np.r_[0, np.cumsum(np.bincount(event, minlength=len(items)))]
-    return Keys(offsets, values[np.argsort(event, kind="stable")], CONTEXT << HASH_BITS | contexts & HASH_MASK, times)
+    return CounterKeys(
+        offsets, values[np.argsort(event, kind="stable")], CONTEXT << HASH_BITS | contexts & HASH_MASK, times
+    )
 
 
 def kind_of(keys: Ints) -> Ints:
     return keys >> HASH_BITS
 
 
-def identities(keys: Keys) -> Ints:
+def identities(keys: CounterKeys) -> Ints:
     """Each event's item or, with no id, its text. -1 where it has neither."""
     first = np.r_[keys.values, -1][keys.offsets[:-1]]
     return np.where((np.diff(keys.offsets) > 0) & (kind_of(first) <= TEXT), first, -1)

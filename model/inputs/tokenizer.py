@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from longhist.model.inputs.history import HOUR, Ints, micros_of
-from longhist.model.inputs.keys import Keys, keys_of
+from longhist.model.inputs.keys import CounterKeys, keys_of
 from longhist.model.manifest import Manifest
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Fields:
     """Where each bag of terms starts: every event's context, and then every event's item."""
     text_embedding: Floats
     """Of length 1, or 0 where the words stand in."""
-    keys: Keys | None
+    keys: CounterKeys | None
     """None for a model that has no counters and no factors."""
 
 
@@ -68,7 +68,7 @@ def tokenize(events: pa.Table, manifest: Manifest, *, with_keys: bool = True) ->
     ids = stable_hash(column["item_id"])[:, None]
     position = np.asarray(pc.fill_null(column["position"], 1), np.int64).clip(1, MAX_POSITION) - 1
     surface, times, keys = surface_numbers(events, manifest), micros_of(column["timestamp"]), None
-    if with_keys and (size.counter_slots or size.factors):
+    if with_keys and (size.counter_cells or size.factors):
         # A search is about its query. An ad's query belongs to its request, and a candidate has none.
         searched = np.array([kind == "organic" for kind in manifest.surfaces.values()])[surface[query[0]]]
         all_words = np.r_[words[0], query[0][searched]], np.r_[words[1], query[1][searched]]

@@ -79,7 +79,7 @@ class Model(nn.Module):
         elif variant.has_runtime:
             self.runtime = Encoder(manifest, size.runtime_layers, variant.recent_tokens)
         self.towers = Towers(manifest)
-        self.head = CounterHead(size) if size.counter_slots else None
+        self.head = CounterHead(size) if size.counter_cells else None
 
     def events(self, table: pa.Table, folds: Ints | int = 0) -> Events:
         """Training gives each event its user's fold: see `Population`."""

@@ -14,7 +14,7 @@ from longhist.model.inference.encoding import BatchEncoder
 from longhist.model.inputs.keys import ITEM, WORD, identities, kind_of
 from longhist.model.inputs.tokenizer import tokenize
 from longhist.model.inputs.views import Views
-from longhist.model.manifest import SLOTS_PER_SET, Variant
+from longhist.model.manifest import CELLS_PER_SET, Variant
 from longhist.model.training.batches import is_engagement
 from longhist.model.training.census import count_population
 
@@ -28,9 +28,9 @@ def entries_of(statistics, row):
 
 
 @settings(max_examples=25)
-@given(seed=st.integers(0, 10**6), slots=st.sampled_from([8, 24, 400]))
-def test_table_at_any_cutoff_holds_the_keys_of_highest_priority_with_their_counts(seed, slots):
-    manifest, timelines = manifest_of(counter_slots=slots), made_up_timelines(seed, [60, 1, 25])
+@given(seed=st.integers(0, 10**6), cells=st.sampled_from([8, 24, 400]))
+def test_table_at_any_cutoff_holds_the_keys_of_highest_priority_with_their_counts(seed, cells):
+    manifest, timelines = manifest_of(counter_cells=cells), made_up_timelines(seed, [60, 1, 25])
     statistics, cutoffs = statistics_of(timelines, manifest), timelines.times + 1
     served, tokens = Views(timelines, manifest, timelines.owner, cutoffs).tokens()
     tables = summary.parts(summary.write(statistics, tokens, manifest.size), manifest.size).tables
@@ -47,13 +47,13 @@ def test_table_at_any_cutoff_holds_the_keys_of_highest_priority_with_their_count
                 )
                 priority[key], last[key] = (counts[key] * (1 + weight), entry), event
         for key in sorted(counts, key=priority.get, reverse=True):
-            sets[table._address(np.array([key]), slots // SLOTS_PER_SET)[0].item()].append(key)
-        kept = np.array([key for keys in sets.values() for key in keys[:SLOTS_PER_SET]], np.int64)
+            sets[table._address(np.array([key]), cells // CELLS_PER_SET)[0].item()].append(key)
+        kept = np.array([key for keys in sets.values() for key in keys[:CELLS_PER_SET]], np.int64)
 
         assert np.count_nonzero(tables[view]) == len(kept)
-        prints = Counter(zip(*table._address(kept, slots // SLOTS_PER_SET), strict=True))
+        prints = Counter(zip(*table._address(kept, cells // CELLS_PER_SET), strict=True))
         kept = kept[
-            [prints[address] == 1 for address in zip(*table._address(kept, slots // SLOTS_PER_SET), strict=True)]
+            [prints[address] == 1 for address in zip(*table._address(kept, cells // CELLS_PER_SET), strict=True)]
         ]
         found, count, is_new, _ = table.read(tables, np.full(len(kept), view), kept).T
         assert found.all()
@@ -62,7 +62,7 @@ def test_table_at_any_cutoff_holds_the_keys_of_highest_priority_with_their_count
 
 
 def test_vector_as_redis_holds_it_tells_hundreds_of_items_from_thousands_of_others():
-    manifest = manifest_of(counter_slots=856)
+    manifest = manifest_of(counter_cells=856)
     rows = [{"user": "1", "timestamp": START + n, "surface": "query", "item_id": f"item{n}"} for n in range(20_500)]
     (vector,) = BatchEncoder(random_model(manifest)).encode(timelines_of(rows[:500])).astype(np.float16)
     tables = summary.parts(vector[None, manifest.size.output_width :].astype(np.float32), manifest.size).tables

@@ -37,7 +37,7 @@ def trained(tmp_path_factory):
     """Just wide enough for the lower precisions."""
     folder, corpus = tmp_path_factory.mktemp("model"), made_up_timelines(0, [40] * 60)
     # With no counters in the vector: they are exact on every path, and would hide a part of the difference.
-    manifest = manifest_of(width=256, heads=4, runtime_layers=1, state_width=128, factors=0, counter_slots=0)
+    manifest = manifest_of(width=256, heads=4, runtime_layers=1, state_width=128, factors=0, counter_cells=0)
     recipe = Recipe(learning_rate=1e-3, batch_tokens=256, finetune_epochs=2)
     result = trained_on(corpus, manifest, recipe, folder, DEVICE)
     assert result.losses["click"] < 0.7

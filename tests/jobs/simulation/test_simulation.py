@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from longhist.jobs.cli import main
 from longhist.jobs.errors import UsageError
 from longhist.jobs.simulation import job, simulate
-from longhist.jobs.simulation.catalog import TOPICS
+from longhist.jobs.simulation.inventory import TOPICS
 
 END = datetime(2026, 3, 1, 9, 30, tzinfo=UTC)
 SMALL = {"users": 30, "days": 6, "mean_events": 60, "end": END}

@@ -45,7 +45,7 @@ TIERS = len(ADJECTIVES)
 
 
 @dataclass(frozen=True)
-class Catalog:
+class Inventory:
     """Queries, pages and ads in one list. Within a kind and a topic, the first are the most popular."""
 
     first: dict[str, int]

@@ -22,7 +22,7 @@ LIVE = "live"
 
 
 @dataclass(frozen=True)
-class Origin:
+class StartingPoint:
     source: Manifest
     is_continued: bool
 
