@@ -35,7 +35,7 @@ def predict(
 ) -> object:
     """Write what the model would have predicted for logged impressions."""
     from longhist.jobs.config.section import parse_duration
-    from longhist.jobs.evaluation.predict import predict
+    from longhist.jobs.datasets.predict import predict
     from longhist.jobs.storage import absolute
     from longhist.jobs.warehouse import Warehouse
 

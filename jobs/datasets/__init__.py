@@ -1,1 +1,1 @@
-"""The warehouse's contents as plain Parquet, for notebooks and training sets."""
+"""The warehouse's contents, and predictions, as plain Parquet, for notebooks and training sets."""

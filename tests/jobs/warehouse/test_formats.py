@@ -10,7 +10,7 @@ from project import Project, day, event
 
 from longhist.model import Scorer
 
-FIXTURES = sorted(Path(__file__).parents[2].glob("fixtures/format-*"))
+FIXTURES = sorted(folder.parent for folder in Path(__file__).parents[2].glob("fixtures/format-*/warehouse"))
 
 
 @pytest.fixture(params=FIXTURES, ids=lambda folder: folder.name)
