@@ -14,6 +14,8 @@ import pytest
 from forked import run_forked
 from project import Project, assert_same_vectors, event
 
+from longhist.featurestore import digest
+
 MINUTES = float(os.environ.get("LONGHIST_SOAK_MINUTES", "3"))
 ROUND_SECONDS = float(os.environ.get("LONGHIST_SOAK_ROUND_SECONDS", "15"))  # all jobs start together, this often
 KILLED_SHARE = 0.25
@@ -112,6 +114,8 @@ class Soak:
             assert vector.last_event_at < vector.cutoff <= datetime.now(UTC) - timedelta(days=2), "inside the lag"
             assert vector.cutoff >= self.cutoffs.get((version, user), vector.cutoff), "a cutoff went back"
             self.cutoffs[version, user] = vector.cutoff
+        assert store.recent(f"puid:{REGULARS[0]}"), "a gap in recent events"
+        assert not any(store.recent(f"puid:{user}") for user in sorted(forgotten)[-2:]), "forgotten events are served"
         self.counts["reads"] += 1
 
     def everything_at_once(self):
@@ -154,7 +158,8 @@ class Soak:
 @pytest.mark.timeout(60 * MINUTES + 1800)
 def test_everything_at_once_with_kills_ends_as_a_build_from_scratch_with_no_erased_byte(project, tmp_path, monkeypatch):
     project.redis_url += "?socket_timeout=60"  # a busy machine is not an outage
-    project.configure(more='[storage]\nvacuum_after = "0s"\n[encode]\nshards = 2')
+    sharded = "recent_events = true\npublish_shards = 2"
+    project.configure(redis=sharded, more='[storage]\nvacuum_after = "0s"\n[encode]\nshards = 2')
     soak = Soak(project)
     soak.deliver(random.Random(0), soak.users, 5)
     project.load()
@@ -172,8 +177,9 @@ def test_everything_at_once_with_kills_ends_as_a_build_from_scratch_with_no_eras
     assert project.run("upkeep")["pinned_by"] == []
     assert project.files_holding(*soak.forgotten) == []
     assert project.files_holding(LEAVERS[-1])
-    dumps = b"".join(key + project.redis.dump(key) for key in project.redis.keys("*"))
-    assert b"leaver" not in dumps
+    assert project.redis.keys("*leaver*") == project.redis.keys("*clicks*") == []
+    assert not any(project.store.recent(f"puid:{user}") for user in soak.forgotten)
+    assert not any(project.redis.keys(f"*_seed:{digest(f'puid:{user}').hex()}") for user in soak.forgotten)
     project.run("status")
     assert project.run("audit", "--users", 1000)["outdated"] == 0
 
