@@ -8,13 +8,15 @@ import pyarrow.compute as pc
 import torch
 from numpy.typing import NDArray
 
-from longhist.model.counters.population import FOLDS, Population, folds_of
+from longhist.model.counters.population import FOLDS, SHOWN, USERS, Population, folds_of
 from longhist.model.inputs.history import NEVER, Ints, Timelines
-from longhist.model.inputs.keys import identities
+from longhist.model.inputs.keys import TEXT, WORD, identities, kind_of
 from longhist.model.inputs.tokenizer import Floats, tokenize
 from longhist.model.manifest import Manifest
 
 MAX_KEYS = 2**19
+MIN_USERS = 3
+"""Text that fewer users typed, and that no ad had, may be personal. Its hash could be guessed, so it is left out."""
 COLUMNS = ("shown", "clicks", "organic", "users")
 MERGED_ROWS = 4_000_000
 
@@ -49,7 +51,10 @@ def count_population(histories: Iterable[Timelines], manifest: Manifest) -> Popu
     total = pa.concat_tables(counts)
     distinct, row = np.unique(np.asarray(total["key"]), return_inverse=True)
     values = np.stack([np.asarray(total[name], np.float32) for name in COLUMNS], 1)
-    commonest = np.argsort(-np.bincount(row, values[:, :3].sum(1)), kind="stable")[:MAX_KEYS]
+    shown_as, engaged_users = (np.bincount(row, values[:, column]) for column in (SHOWN, USERS))
+    is_private = np.isin(kind_of(distinct), (TEXT, WORD)) & (shown_as == 0) & (engaged_users < MIN_USERS)
+    commonest = np.argsort(-np.bincount(row, values[:, :USERS].sum(1)), kind="stable")
+    commonest = commonest[~is_private[commonest]][:MAX_KEYS]
     keys_only = Population.empty(0)
     keys_only = Population(np.r_[np.sort(distinct[commonest]), keys_only.keys], keys_only.counts, keys_only.factors, 0)
     by_fold = np.zeros((1 + FOLDS, len(keys_only.keys), len(COLUMNS)), np.float32)

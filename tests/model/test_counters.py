@@ -150,3 +150,11 @@ def test_words_of_a_search_count_and_the_query_of_an_ads_request_does_not():
     events = timelines_of([said | {"surface": "feed", "item_id": "7"}, said | {"surface": "query"}]).events
     keys = tokenize(events, manifest_of()).keys
     assert (keys.offsets.tolist(), kind_of(keys.values).tolist()) == ([0, 1, 3], [ITEM, WORD, WORD])
+
+
+def test_population_keeps_no_trace_of_words_that_only_a_few_users_typed():
+    searches = [("1", "diagnosis"), ("2", "diagnosis"), ("1", "shoes"), ("2", "shoes"), ("3", "shoes")]
+    rows = [{"user": user, "timestamp": START, "surface": "query", "query": query} for user, query in searches]
+    manifest, timelines = manifest_of(), timelines_of(rows)
+    kept = np.isin(tokenize(timelines.events, manifest).keys.values, count_population([timelines], manifest).keys)
+    assert kept.tolist() == [query == "shoes" for query in timelines.events["query"].to_pylist()]

@@ -16,7 +16,7 @@ def configure(project, target, model="finetune_epochs = 12", more=""):
     project.file.write_text(
         f'name = "evaluate"\n[redis]\nurl = "{project.redis_url}"\n[surfaces]\nflips = "ads"\nunmarked = "ads"\n'
         f'[sources.log]\npath = "logs"\n{more}\n[model]\nsize = "tiny"\ntarget_surface = "{target}"\n'
-        f"batch_tokens = 512\nrecent_tokens = 10\n{model}"
+        f"batch_tokens = 512\nrecent_tokens = 10\nposition_debiasing = false\n{model}"
     )
 
 
@@ -24,7 +24,8 @@ def configure(project, target, model="finetune_epochs = 12", more=""):
 def trained(tmp_path_factory, redis_server, spark):
     """A coin decides each request, whose four impressions are stamped one by one and all take that label.
 
-    Only `flips` has request ids. On `unmarked`, an impression rightly sees the labels of those before it.
+    Only `flips` has request ids. On `unmarked`, an impression rightly sees the labels of those before it. The
+    model is not told positions: it would rightly learn that an ad on top, where it scores them all, follows no other.
     """
     project, rng, count = Project(tmp_path_factory.mktemp("evaluate"), redis_server), np.random.default_rng(0), 4000
     requests = pd.DataFrame(

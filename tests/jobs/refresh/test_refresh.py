@@ -32,7 +32,7 @@ def test_logs_become_vectors_and_a_second_run_encodes_nobody(project):
         version,
         at(4),
         at(3),
-        (32,),
+        (128,),
     )
     assert project.store.get("puid:late") is None  # an event exactly at the cutoff is not before it
     assert counts(project.run("refresh", "--cutoff", day(4))) == (0, 2)

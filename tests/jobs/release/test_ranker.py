@@ -115,7 +115,8 @@ def test_wrong_request_for_predictions_writes_nothing(served, tmp_path, options,
 
 def test_export_holds_only_what_scoring_needs_and_nothing_from_the_logs(served):
     files = {file.name: file.read_bytes() for file in served.export.iterdir()}
-    assert {name.partition(".")[0] for name in files} == {"manifest", "embeddings", "runtime", "towers", "catalog"}
+    parts = {"manifest", "embeddings", "population", "runtime", "towers", "head", "catalog"}
+    assert {name.partition(".")[0] for name in files} == parts
     assert not any(b"Secret" in content or b"puid:" in content for content in files.values())
 
 
