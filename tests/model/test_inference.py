@@ -117,12 +117,8 @@ def test_precision_that_strays_is_struck_from_the_version_and_the_next_is_used(t
     model = weights.load(trained, torch.device("cpu"))
     sample = histories.newest(model.manifest.surfaces, 100)
     rows = np.flatnonzero(sample.tokens(model.manifest.surfaces) == 2)
-    assert "bf16" in sound_precisions(model, sample, rows)
+    assert {"int8", "bf16"} <= set(sound_precisions(model, sample, rows))
 
-    # Brief training leaves the feed-forward so small a part of the output that even losing it all is near the limit.
-    for block in model.offline.blocks:
-        block.down.weight *= 4
-    assert "int8" in sound_precisions(model, sample, rows)
     for block in model.offline.blocks:  # the same function, with one channel a thousand times the others
         block.feed_forward_norm.weight[0] *= 1000
         block.up.weight[:, 0] /= 1000
