@@ -151,6 +151,7 @@ def _train(
         if rank:
             return None
         precisions = sound_precisions(trained.model, *corpus.sample_for_checks(pinned, manifest))
+        profile = Profile.of(config, pinned, seen_until)
 
     notes = {
         "recipe": asdict(recipe),
@@ -161,7 +162,7 @@ def _train(
     }
     manifest = replace(manifest, precisions=precisions, training=notes, validation=trained.validation)
     weights.save(trained.model, manifest, folder, **{PRETRAINED: trained.backbone})
-    Profile.of(config, pinned, seen_until).write(folder)
+    profile.write(folder)
     checkpoints.finish()
     return TrainReport(
         model_version=manifest.model_version,
