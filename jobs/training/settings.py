@@ -24,6 +24,8 @@ def blueprint(config: Config) -> Manifest:
 
 def for_retrieval(manifest: Manifest) -> Manifest:
     """With no clicks to predict, there is no request to read and no head to read the counters."""
+    if not manifest.size.factors:
+        raise UsageError("With no unclicked impressions a model needs factors. Unset factors and as_published.")
     size, variant = replace(manifest.size, counter_cells=0), replace(manifest.variant, architecture="no_aware")
     return replace(manifest, size=size, variant=variant, predicts_clicks=False)
 

@@ -97,6 +97,8 @@ def test_live_version_goes_on_with_the_new_days_alone_and_then_with_the_held_out
 def test_log_of_only_clicks_trains_by_retrieval_and_its_vectors_are_served(project):
     project.log("1.csv", [row for row in shoppers(0, 60, 80, seed=1) if row["clicked"]])
     project.load()
+    project.configure(model=QUICK + "factors = 0")
+    assert "needs factors" in project.fail("train", exit_code=2)
     project.configure(model=QUICK)
     report = project.run("train")
     assert "went well by retrieval alone" in report["summary"]
