@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 from scipy.sparse.linalg import svds
 
-from longhist.model.inputs.history import NEVER, TOKENS_PER_EVENT, Ints, Timelines
+from longhist.model.inputs.history import Ints, Timelines
 from longhist.model.manifest import Manifest
 
 RANK = 64
@@ -13,10 +13,7 @@ RANK = 64
 
 def is_engagement(timelines: Timelines, manifest: Manifest) -> NDArray[np.bool_]:
     """For each event, whether it is a click or an organic event, on an item."""
-    is_organic = timelines.tokens(manifest.surfaces) == TOKENS_PER_EVENT["organic"]
-    return np.asarray(
-        (is_organic | (timelines.click_times != NEVER)) & np.asarray(timelines.events["item_id"].is_valid())
-    )
+    return np.asarray(timelines.engagements(manifest.surfaces) & np.asarray(timelines.events["item_id"].is_valid()))
 
 
 def log_counts(user: Ints, item: Ints, shape: tuple[int, int]) -> sparse.csr_array:

@@ -12,7 +12,7 @@ from longhist.jobs.warehouse import slots
 from longhist.jobs.warehouse.timelines import PinnedTimelines
 from longhist.model.inputs.history import NEVER, Ints, from_micros, to_micros
 from longhist.model.manifest import Manifest
-from longhist.model.training.batches import is_engagement, usable
+from longhist.model.training.batches import usable
 
 SAMPLED_ROWS = 1_000_000
 HELD_OUT_SHARE = 0.2
@@ -54,7 +54,9 @@ def measure(pinned: PinnedTimelines, manifest: Manifest, period: Period, max_tok
     columns, widths = [np.zeros((5, 0), np.int64)], Counter[int]()
     for chunk in pinned.scan([(0, round(share * slots.SLOTS))]):
         chunk = usable(chunk, manifest)
-        on_target = np.asarray(pc.equal(chunk.events["surface"], target)) if target else is_engagement(chunk, manifest)
+        on_target = (
+            np.asarray(pc.equal(chunk.events["surface"], target)) if target else chunk.engagements(manifest.surfaces)
+        )
         slot, clicked = slots.of(chunk.users.to_pylist())[chunk.owner], chunk.click_times != NEVER
         columns.append(np.stack([chunk.times, slot, chunk.tokens(manifest.surfaces), on_target, clicked]))
         widths.update(pc.list_value_length(chunk.events["text_embedding"]).drop_null().to_pylist())

@@ -120,6 +120,10 @@ class Timelines:
         index = pc.index_in(self.events["surface"], pa.array(list(surfaces), pa.string()))
         return sizes[np.asarray(pc.fill_null(index, len(surfaces)), np.int64)]
 
+    def engagements(self, surfaces: Mapping[str, str]) -> NDArray[np.bool_]:
+        """Which rows are an organic event, or an ad that was clicked."""
+        return np.asarray((self.tokens(surfaces) == TOKENS_PER_EVENT["organic"]) | (self.click_times != NEVER))
+
     def total(self, per_row: NDArray[np.integer] | NDArray[np.bool_]) -> Ints:
         """Each user's sum, modulo 2**64."""
         return np.diff(_offsets(per_row)[self.offsets])

@@ -43,7 +43,7 @@ def batches(corpus: Corpus, manifest: Manifest, since: int, budget: int, rng: np
     """Events before `since` are only history, and a user or a piece with no later one is passed over."""
     for chunk in corpus(rng):
         chunk = usable(chunk, manifest)
-        negatives = chunk.events.filter(is_engagement(chunk, manifest))
+        negatives = chunk.events.filter(chunk.engagements(manifest.surfaces))
         before = np.r_[0, np.cumsum(chunk.tokens(manifest.surfaces))]
         # A history that is too long goes in pieces that overlap by half: each event still has half a window behind it.
         half = manifest.max_tokens // 2 - 1
@@ -66,11 +66,6 @@ def batches(corpus: Corpus, manifest: Manifest, since: int, budget: int, rng: np
             yield Batch(
                 timelines, (rows >= fresh_from[begin:end][owner]) & (timelines.times >= since), tokens, negatives
             )
-
-
-def is_engagement(timelines: Timelines, manifest: Manifest) -> NDArray[np.bool_]:
-    """An organic event, or an ad that was clicked."""
-    return np.asarray((timelines.tokens(manifest.surfaces) == 1) | (timelines.click_times != NEVER))
 
 
 def labels_of(timelines: Timelines) -> NDArray[np.float32]:

@@ -15,7 +15,7 @@ from longhist.model.inputs.history import HOUR, Ints, Timelines
 from longhist.model.inputs.tokenizer import surface_numbers
 from longhist.model.inputs.views import Views, with_no_click_pending
 from longhist.model.network.model import Events, Model
-from longhist.model.training.batches import Batch, is_engagement, item_hashes, labels_of
+from longhist.model.training.batches import Batch, item_hashes, labels_of
 
 REFRESH_PERIODS = np.array([24, 7 * 24]) * HOUR
 """Those who click are refreshed daily and the rest weekly, so under a lag of two days a vector is two to nine old."""
@@ -106,7 +106,7 @@ class RetrievalFinetuning(Finetuning):
     def choices(self, batch: Batch, rng: np.random.Generator) -> Choices | None:
         model, timelines, drawn = self.model, batch.timelines, batch.draw_negatives(NEGATIVES, rng)
         table, count = pa.concat_tables([timelines.events, drawn]), len(timelines.events)
-        item, wanted = item_hashes(table), batch.fresh & is_engagement(timelines, self.manifest)
+        item, wanted = item_hashes(table), batch.fresh & timelines.engagements(self.manifest.surfaces)
         if self.manifest.target_surface:
             wanted &= np.asarray(pc.equal(timelines.events["surface"], self.manifest.target_surface))
         if not len(rows := np.flatnonzero(wanted & (item[:count] >= 0))):

@@ -14,7 +14,7 @@ from longhist.model.inputs.views import Views, request_cutoffs, with_no_click_pe
 from longhist.model.manifest import Manifest
 from longhist.model.network.embeddings import Embedded
 from longhist.model.training.backbone import Backbone
-from longhist.model.training.batches import Batch, is_engagement, item_hashes, labels_of
+from longhist.model.training.batches import Batch, item_hashes, labels_of
 
 FREQUENCY_ROWS = 1 << 16
 MAX_QUERIES = 4096
@@ -104,7 +104,7 @@ class Pretraining(nn.Module):
         tensor, clicked = partial(torch.as_tensor, device=states_VO.device), labels_of(timelines)[rows]
         backbone.update_means(states_VO, events.item_EI)
         is_target, losses = (
-            np.r_[is_engagement(timelines, self.manifest), np.ones(len(drawn), bool)] & (identity >= 0),
+            np.r_[timelines.engagements(self.manifest.surfaces), np.ones(len(drawn), bool)] & (identity >= 0),
             {},
         )
         for number, (name, kind) in enumerate(self.manifest.surfaces.items()):

@@ -15,7 +15,6 @@ from longhist.model.inputs.keys import ITEM, WORD, identities, kind_of
 from longhist.model.inputs.tokenizer import tokenize
 from longhist.model.inputs.views import Views
 from longhist.model.manifest import CELLS_PER_SET, Variant
-from longhist.model.training.batches import is_engagement
 from longhist.model.training.census import count_population
 
 
@@ -105,7 +104,7 @@ def test_population_counts_everyone_and_each_fold_leaves_out_its_own_users(tmp_p
     manifest, timelines = manifest_of(), made_up_timelines(0, [30] * 40)
     population = count_population([timelines.take(np.arange(25)), timelines.take(np.arange(25, 40))], manifest)
     item, fold = identities(tokenize(timelines.events, manifest).keys), folds_of(timelines.users)[timelines.owner]
-    is_ad, engaged = timelines.tokens(manifest.surfaces) == 2, is_engagement(timelines, manifest)
+    is_ad, engaged = timelines.tokens(manifest.surfaces) == 2, timelines.engagements(manifest.surfaces)
     (row,) = population.rows(item[:1])
 
     def counts(events):
