@@ -33,11 +33,11 @@ lint: install build/src/longhist
 	MYPYPATH=build/src $(BIN)/mypy -p longhist
 	PYTHONPATH=build/src $(BIN)/lint-imports
 
-bench: install system build/feast
+bench: install system build/feast .venv/bench
 	$(BIN)/python benchmarks/encoder.py mix --tokens 6000 --command 36000
 	$(BIN)/python benchmarks/encoder.py 8192 --command 24576
 	$(BIN)/python benchmarks/encoder.py short --tokens 2000 --command 36000
-	$(BIN)/python benchmarks/encoder.py mix --train --tokens 3600 --peers sdpa:float32
+	$(BIN)/python benchmarks/encoder.py mix --train --tokens 3600 --peers causal
 	$(BIN)/python benchmarks/ingest.py
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/daily.py
@@ -52,7 +52,7 @@ bench: install system build/feast
 bench-gpu: export PYTHONPATH = build/src
 bench-gpu: build/src/longhist
 	$(PYTHON) -m pytest --noconftest -c /dev/null --rootdir . -o pythonpath=tests tests/model/test_inference.py
-	$(PYTHON) benchmarks/encoder.py mix --device cuda --tokens 2000000 --peers sdpa:bfloat16 flex:bfloat16
+	$(PYTHON) benchmarks/encoder.py mix --device cuda --tokens 2000000 --peers sdpa flex
 	$(PYTHON) benchmarks/encoder.py mix --device cuda --tokens 500000 --peers --train
 
 install: .venv/installed
@@ -63,6 +63,10 @@ system:
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv/bench: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	touch $@
 
 .tools:

@@ -107,7 +107,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--train", action="store_true", help="forward and backward")
     parser.add_argument("--command", type=int, metavar="TOKENS", help="also time `longhist encode`, on about so many")
-    parser.add_argument("--peers", nargs="*", default=["sdpa:bfloat16", "sdpa:float32"], metavar="PEER:DTYPE")
+    parser.add_argument("--peers", nargs="*", default=["causal", "onnx"], help="onnx, or a peer of stock_encoder.py")
     parser.add_argument("--seed", type=int, default=7)
     args = parser.parse_args()
 
@@ -121,9 +121,13 @@ def main() -> None:
     seconds, precision = (training if args.train else encoding)(histories_of(lengths, rng), torch.device(args.device))
     rates, peak = {"longhist": sum(lengths) / seconds}, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     for peer in args.peers:
-        kind, dtype = peer.split(":")
-        stock = [sys.executable, Path(__file__).with_name("stock_encoder.py"), *map(str, lengths), f"--peer={kind}"]
-        stock += [f"--dtype={dtype}", f"--device={args.device}", *["--backward"] * args.train]
+        script, options = (
+            "stock_encoder.py",
+            [f"--peer={peer}", f"--device={args.device}", *["--backward"] * args.train],
+        )
+        if peer == "onnx":
+            script, options = "onnx_encoder.py", []
+        stock = [sys.executable, Path(__file__).with_name(script), *map(str, lengths), *options]
         rates[peer] = json.loads(subprocess.check_output(stock))["tokens_per_second"]
     report = {"shape": args.shape, "users": len(lengths), "tokens": sum(lengths), "precision": precision}
     report |= {"tokens_per_second": {name: round(rate) for name, rate in rates.items()}, "peak_kb": peak}

@@ -1,10 +1,11 @@
 """Tokens a second for the paper's offline encoder, written the usual way.
 
-    python stock_encoder.py [--peer sdpa|mpt|flex] [--device cuda] [--dtype float32] [--backward] LENGTH...
+    python stock_encoder.py [--peer causal|sdpa|flex] [--device cuda] [--dtype float32] [--backward] LENGTH...
 
-`sdpa` is PyTorch's fused attention with an ALiBi mask; `mpt` is the ALiBi decoder in transformers.
-Both run on batches of similar length, in bf16 unless told otherwise: a CPU without bf16 instructions is far faster in
-fp32. `flex` packs users end to end under a compiled FlexAttention, for GPUs.
+`causal`, the fastest on a CPU, is PyTorch's fused CPU attention, which skips the keys in the future. `sdpa` is its
+fused attention under a dense ALiBi mask. Both run on batches of similar length. `flex`, the fastest on a GPU, packs
+users end to end under a compiled FlexAttention. All are in bf16 where the hardware has it, since emulated bf16 is
+slower than fp32.
 """
 
 import argparse
@@ -19,7 +20,8 @@ from torch.nn import functional as F
 
 WIDTH, HEADS, LAYERS, MAX_TOKENS = 1024, 16, 10, 8192
 MAX_PADDING = 1.1
-GPU_BATCH = 65536
+CPU_BATCH, GPU_BATCH = 2048, 65536
+SLOPES = [2 ** (-8 * (head + 1) / HEADS) for head in range(HEADS)]
 
 
 class Block(nn.Module):
@@ -43,7 +45,7 @@ def sdpa(device: str, dtype: torch.dtype, longest: int) -> Callable[[Tensor], Te
     index = torch.arange(longest, device=device)
     distance = (index[:, None] - index).float()
     distance[distance < 0] = torch.inf
-    mask = torch.stack([(-(2 ** (-8 * (h + 1) / HEADS)) * distance).to(dtype) for h in range(HEADS)])
+    mask = torch.stack([(-slope * distance).to(dtype) for slope in SLOPES])
 
     def encode(x: Tensor) -> Tensor:
         cut = mask[None, :, : x.shape[1], : x.shape[1]].contiguous()
@@ -54,12 +56,20 @@ def sdpa(device: str, dtype: torch.dtype, longest: int) -> Callable[[Tensor], Te
     return encode
 
 
-def mpt(device: str, dtype: torch.dtype, longest: int) -> Callable[[Tensor], Tensor]:
-    from transformers import MptConfig, MptModel
+def causal(device: str, dtype: torch.dtype, longest: int) -> Callable[[Tensor], Tensor]:
+    blocks = nn.ModuleList(Block() for _ in range(LAYERS)).to(device, dtype)
+    # ALiBi's bias is slope * (key - query), and softmax cancels the query's term. Only this private call takes both a
+    # bias and `is_causal`.
+    fused = partial(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu, is_causal=True)
+    key_bias = torch.outer(torch.tensor(SLOPES), torch.arange(longest))
 
-    config = MptConfig(d_model=WIDTH, n_heads=HEADS, n_layers=LAYERS, max_seq_len=longest, vocab_size=8)
-    model = MptModel(config).to(device, dtype).eval()
-    return lambda x: model(inputs_embeds=x, use_cache=False).last_hidden_state[:, -1]
+    def encode(x: Tensor) -> Tensor:
+        bias = key_bias[None, :, None, : x.shape[1]].contiguous()
+        for block in blocks:
+            x = block(x, lambda *qkv: fused(*qkv, attn_mask=bias)[0])
+        return x[:, -1]
+
+    return encode
 
 
 def batches(lengths: list[int], budget: int) -> list[tuple[int, int]]:
@@ -78,7 +88,7 @@ def flex(device: str, dtype: torch.dtype, lengths: list[int]) -> list[Callable[[
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     blocks = [torch.compile(Block().to(device, dtype)) for _ in range(LAYERS)]
-    slopes = 2 ** (-8 * torch.arange(1, HEADS + 1, device=device) / HEADS)
+    slopes = torch.tensor(SLOPES, device=device)
     packs: list[list[int]] = [[]]
     for length in sorted(lengths, reverse=True):
         room = next((pack for pack in packs if sum(pack) + length <= GPU_BATCH), None)
@@ -98,27 +108,34 @@ def flex(device: str, dtype: torch.dtype, lengths: list[int]) -> list[Callable[[
     return [partial(run, pack) for pack in packs]
 
 
+def report(lengths: list[int], seconds: float) -> None:
+    print(json.dumps({"tokens": sum(lengths), "seconds": seconds, "tokens_per_second": sum(lengths) / seconds}))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lengths", type=int, nargs="+", help="tokens in each user's history")
-    parser.add_argument("--peer", choices=["sdpa", "mpt", "flex"], default="sdpa")
+    parser.add_argument("--peer", choices=["causal", "sdpa", "flex"], default="causal")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"])
     parser.add_argument("--backward", action="store_true", help="time the backward pass too")
     args = parser.parse_args()
 
-    lengths, dtype = [min(length, MAX_TOKENS) for length in args.lengths], getattr(torch, args.dtype)
+    has_bf16 = args.device != "cpu" or torch.cpu._is_avx512_bf16_supported()
+    dtype = getattr(torch, args.dtype or ("bfloat16" if has_bf16 else "float32"))
+    lengths = [min(length, MAX_TOKENS) for length in args.lengths]
     with torch.inference_mode(not args.backward):
         if args.peer == "flex":
             work = flex(args.device, dtype, lengths)
             warm_up = work[0]
         else:
-            encode = {"sdpa": sdpa, "mpt": mpt}[args.peer](args.device, dtype, max(lengths))
+            encode = {"causal": causal, "sdpa": sdpa}[args.peer](args.device, dtype, max(lengths))
 
             def run(users: int, length: int) -> Tensor:
                 return encode(torch.randn(users, length, WIDTH, device=args.device, dtype=dtype))
 
-            work = [partial(run, *shape) for shape in batches(lengths, 2048 if args.device == "cpu" else GPU_BATCH)]
+            shapes = batches(lengths, CPU_BATCH if args.device == "cpu" else GPU_BATCH)
+            work = [partial(run, *shape) for shape in shapes]
             warm_up = partial(run, 1, min(*lengths, 256) if args.device == "cpu" else min(lengths))
 
         warm_up().cpu()
@@ -128,8 +145,7 @@ def main() -> None:
             if args.backward:
                 vectors.sum().backward()
             vectors.cpu()
-        seconds = time.perf_counter() - start
-    print(json.dumps({"tokens": sum(lengths), "seconds": seconds, "tokens_per_second": sum(lengths) / seconds}))
+        report(lengths, time.perf_counter() - start)
 
 
 if __name__ == "__main__":
