@@ -12,7 +12,7 @@ from longhist.model.counters.population import CLICKS, ORGANIC, SHOWN, USERS, St
 from longhist.model.counters.summary import Summary, shrunk
 from longhist.model.counters.totals import MARKS, TOKEN_BITS, TOKEN_MASK, Doubles
 from longhist.model.inputs.history import Ints
-from longhist.model.inputs.keys import kind_of
+from longhist.model.inputs.keys import HASH_BITS, KINDS, kind_of
 from longhist.model.inputs.tokenizer import Floats
 from longhist.model.inputs.views import NO_GAP, Tokens
 from longhist.model.manifest import TOTALS
@@ -21,6 +21,7 @@ LATEST_EVENTS = (20, 10, 5, 2, 1)
 """A user's totals are taken over all the recent events, and over each of these numbers of them."""
 MINUTE = 60_000_000
 NEVER_ENGAGED = 1.5
+KEY_BITS = HASH_BITS + KINDS.bit_length()
 
 POPULATION_FEATURES, LIKENESS_FEATURES, RECENT_KEY_FEATURES = 5, 2, MARKS + 1
 SLOPE_WINDOWS = 2
@@ -31,11 +32,17 @@ PER_USER = TOTALS + RECENT_USER_FEATURES
 
 @dataclass(frozen=True)
 class Features:
+    """A request's banners share most of their words and features, so each of a view's keys has only one row."""
+
     of_users: Floats
     of_keys: Floats
-    banner: Ints
-    """For each key, as is `kind`."""
+    view: Ints
+    """For each row of `of_keys`, as is `kind`."""
     kind: Ints
+    rows: Ints
+    """Of `of_keys`: the first banner's keys of each kind in turn, then the second banner's, and so on."""
+    bag_sizes: Ints
+    """How many of those each banner has of each kind."""
 
 
 class Recent:
@@ -57,14 +64,14 @@ class Recent:
 
     def of_keys(self, view: Ints, keys: Ints) -> Doubles:
         """Each key's totals in its view, and how long ago it was last engaged with."""
-        start, stop = (
-            np.searchsorted(self._places, keys << TOKEN_BITS | edge[view])
-            for edge in (self._windows.start, self._windows.stop)
-        )
+        start = self._places.searchsorted(keys << TOKEN_BITS | self._windows.start[view])
+        stop = self._places.searchsorted(keys << TOKEN_BITS | self._windows.stop[view])
+        features, seen = np.zeros((len(keys), RECENT_KEY_FEATURES)), np.flatnonzero(stop > start)
+        start, stop, now = start[seen], stop[seen], self._now[view[seen]]
+        features[seen, :-1] = totals.scaled(self._so_far[stop] - self._so_far[start], self._statistics)
         last = self._last_engaged[stop]
-        age = np.where(last > start, _age(self._now[view] - self._times[last]), NEVER_ENGAGED)
-        counts = totals.scaled(self._so_far[stop] - self._so_far[start], self._statistics)
-        return np.column_stack([counts, age - NEVER_ENGAGED])
+        features[seen, -1] = (last > start) * (_age(now - self._times[last]) - NEVER_ENGAGED)
+        return features
 
     def of_users(self) -> Doubles:
         start, stop, so_far = self._windows.start, self._windows.stop, totals.running(self._marks)
@@ -95,27 +102,32 @@ class Recent:
 
 def read(cached: Summary, recent: Recent | None, banners: Statistics, view: Ints) -> Features:
     """`view` has each banner's user. With no recent events, their features are zeros."""
-    keys, banner = banners.keys.values, np.repeat(np.arange(len(view)), np.diff(banners.keys.offsets))
+    banner = np.arange(len(view)).repeat(np.diff(banners.keys.offsets))
+    bag_sizes = np.bincount(banner * KINDS + kind_of(banners.keys.values), minlength=len(view) * KINDS)
+    pairs, rows = np.unique(view[banner] << KEY_BITS | banners.keys.values, return_inverse=True)
+    user, keys, population_rows = pairs >> KEY_BITS, pairs & (1 << KEY_BITS) - 1, np.empty_like(pairs)
+    population_rows[rows] = banners.key_rows
+
     users = len(cached.totals)
     of_users: list[Floats | Doubles] = [
         cached.totals,
         recent.of_users() if recent else np.zeros((users, RECENT_USER_FEATURES)),
     ]
-    factors, user = banners.factors(banners.key_rows), view[banner]
+    factors = banners.factors(population_rows)
     of_keys: list[Floats | Doubles] = [
-        _of_population(banners),
+        _of_population(banners, population_rows),
         table.read(cached.tables, user, keys),
         _likeness(cached.factors, user, factors),
         recent.of_keys(user, keys) if recent else np.zeros((len(keys), RECENT_KEY_FEATURES)),
         _likeness(recent.factors(), user, factors) if recent else np.zeros((len(keys), LIKENESS_FEATURES)),
     ]
     of_user, of_key = (np.concatenate(columns, 1, dtype=np.float32) for columns in (of_users, of_keys))
-    return Features(of_user, of_key, banner, kind_of(keys))
+    return Features(of_user, of_key, user, kind_of(keys), rows, bag_sizes)
 
 
-def _of_population(banners: Statistics) -> Floats:
+def _of_population(banners: Statistics, rows: Ints) -> Floats:
     """How common each key is, how much it is clicked, and how often those who engage with it come back."""
-    counts, odds = banners.counts(banners.key_rows), _log_odds(banners, banners.key_rows)
+    counts, odds = banners.counts(rows), _log_odds(banners, rows)
     repeats = np.log((counts[:, CLICKS] + counts[:, ORGANIC] + 1.5) / (counts[:, USERS] + 1))
     return np.column_stack([np.log1p(counts[:, [SHOWN, CLICKS, ORGANIC]]) / 3 - 1, odds, repeats])
 
@@ -129,7 +141,7 @@ def _log_odds(statistics: Statistics, rows: Ints) -> Floats:
 def _likeness(of_users: Floats | Doubles, user: Ints, of_keys: Floats) -> Floats:
     """Between factors: how much users like this one engage with each key, with and without the user's own volume."""
     users = of_users.astype(np.float32)
-    dots = np.einsum("nf,nf->n", users[user], of_keys)
+    dots = np.einsum("nf,nf->n", users if len(users) == 1 else users[user], of_keys)
     return np.stack([np.arcsinh(dots), 4 * dots / (np.linalg.norm(users, axis=1)[user] + 0.01)], 1)
 
 

@@ -64,13 +64,15 @@ def read(tables: NDArray[np.float16], view: Ints, keys: Ints) -> Floats:
     """For each key in its view's table: whether it is there, its count, whether it is new, and if it may be evicted."""
     sets = tables.shape[1] // CELLS_PER_SET
     set_number, fingerprint = _address(keys, sets)
-    bits = tables.view(np.uint16).reshape(-1, CELLS_PER_SET)[view * sets + set_number]
-    is_key = (bits % (1 << MANTISSA_BITS) == fingerprint[:, None].astype(np.uint16)) & (bits > 0)
-    cell = np.arange(len(keys)), is_key.argmax(1)
-    found, own = is_key[cell], bits[cell]
-    count = COUNTS.take((own % (1 << SIGN_BIT) >> MANTISSA_BITS).astype(np.int64) - 1, mode="clip")
-    columns = [found, found * np.log1p(count) / 2, found * (own >> SIGN_BIT), ~found & (bits[:, -1] > 0)]
-    return np.stack(columns, 1, dtype=np.float32)
+    bits = tables.view(np.uint16).reshape(-1, CELLS_PER_SET).take(view * sets + set_number, 0)
+    matches = np.flatnonzero(((bits & (1 << MANTISSA_BITS) - 1) == fingerprint[:, None].astype(np.uint16)) & (bits > 0))
+    found, first = np.unique(matches // CELLS_PER_SET, return_index=True)
+    own = bits.take(matches[first]).astype(np.int64)
+    count = COUNTS.take((own % (1 << SIGN_BIT) >> MANTISSA_BITS) - 1, mode="clip")
+    features = np.zeros((len(keys), FEATURES), np.float32)
+    features[:, -1] = bits[:, -1] > 0
+    features[found] = np.transpose([np.ones_like(own), np.log1p(count) / 2, own >> SIGN_BIT, np.zeros_like(own)])
+    return features
 
 
 def newest_quarter(windows: Windows) -> Ints:

@@ -17,6 +17,8 @@ from longhist.model.counters import features
 from longhist.model.inputs.history import Ints
 from longhist.model.inputs.keys import KINDS
 from longhist.model.manifest import Size
+from longhist.model.network.towers import inner_products
+from longhist.model.transfer import upload
 
 HIDDEN, POOLED = 48, 16
 
@@ -36,19 +38,19 @@ class CounterHead(nn.Module):
     def forward(
         self, counters: features.Features, view: Ints, interests_VHI: Tensor, items_BI: Tensor, logits_B: Tensor
     ) -> Tensor:
-        tensor = partial(torch.as_tensor, device=items_BI.device)
+        tensor = partial(upload, device=items_BI.device)
         users_VU, view_B = tensor(counters.of_users), tensor(view)
-        hidden_NH = self.key(tensor(counters.of_keys)) + F.embedding(tensor(counters.kind), self.kinds)
-        hidden_NH = F.gelu(hidden_NH + F.embedding(tensor(view[counters.banner]), self.user(users_VU)))
+        biases_VKH = self.user(users_VU)[:, None] + self.kinds
+        biases_NH = F.embedding(tensor(counters.view * KINDS + counters.kind), biases_VKH.flatten(0, 1))
+        read_NP = self.pool(F.gelu(self.key(tensor(counters.of_keys)) + biases_NH)).float()
 
         # A long title weighs as much as a short one.
-        bag = counters.banner * KINDS + counters.kind
-        read_NP = self.pool(hidden_NH).float() * tensor((np.bincount(bag)[bag, None] ** -0.5).astype(np.float32))
-        pooled_BP = read_NP.new_zeros(len(view) * KINDS, POOLED).index_add_(0, tensor(bag), read_NP)
+        sizes = counters.bag_sizes
+        starts, weights = tensor(sizes.cumsum() - sizes), tensor(1 / np.sqrt(sizes.clip(1), dtype=np.float32))
+        pooled_BP = F.embedding_bag(tensor(counters.rows), read_NP, starts, mode="sum") * weights[:, None]
 
-        interests_BHI = F.normalize(interests_VHI @ self.likeness, dim=2).index_select(0, view_B)
-        cosines_BH = (interests_BHI * F.normalize(items_BI @ self.likeness)[:, None]).sum(2)
-        inputs_BX = torch.cat(
-            [pooled_BP.view(len(view), KINDS * POOLED), users_VU[view_B], 3 * cosines_BH.float(), logits_B[:, None]], 1
-        )
+        interests_VHI = F.normalize(interests_VHI @ self.likeness, dim=2)
+        cosines_BH = inner_products(interests_VHI, view_B, F.normalize(items_BI @ self.likeness)).float()
+        users_BU = F.embedding(view_B, users_VU)
+        inputs_BX = torch.cat([pooled_BP.view(-1, KINDS * POOLED), users_BU, 3 * cosines_BH, logits_B[:, None]], 1)
         return torch.add(self.mlp(inputs_BX), self.direct(inputs_BX))[:, 0].float()

@@ -22,7 +22,7 @@ from longhist.model.manifest import Manifest
 from longhist.model.network.embeddings import Embedded, Embeddings
 from longhist.model.network.encoder import Encoder
 from longhist.model.network.head import CounterHead
-from longhist.model.network.towers import Towers
+from longhist.model.network.towers import Towers, inner_products
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Model(nn.Module):
         offline_VO = None if vectors_VX is None else vectors_VX[:, : size.output_width]
         outputs = offline_VO, recent.outputs_VO if recent else None
         users_VW = self.towers.of_users(*outputs).float()
-        logits_B = (F.embedding(tensor(view), users_VW) * banners.vectors_BW).sum(1)
+        logits_B = inner_products(users_VW[:, None], tensor(view), banners.vectors_BW)[:, 0]
         if self.head is None or banners.statistics is None:
             return logits_B
 

@@ -66,3 +66,10 @@ class Towers(nn.Module):
 
     def calibrated(self, logits_B: Tensor) -> Tensor:
         return logits_B * self.calibration[0] + self.calibration[1]
+
+
+def inner_products(views_VHX: Tensor, view_B: Tensor, banners_BX: Tensor) -> Tensor:
+    """Of each banner with each of the H vectors of its view. One request's banners need no copies of those."""
+    if len(views_VHX) == 1:
+        return (banners_BX @ views_VHX[0].T).float()
+    return (views_VHX.index_select(0, view_B) * banners_BX[:, None]).sum(2)
