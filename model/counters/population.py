@@ -6,6 +6,7 @@ too much. So users are split into folds, and training reads for each user the st
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
 from typing import Self
@@ -14,9 +15,11 @@ import numpy as np
 import pyarrow as pa
 from safetensors.numpy import load_file, save_file
 
+from longhist.model.inputs.hashing import stable_hash
 from longhist.model.inputs.history import Ints
-from longhist.model.inputs.keys import CounterKeys, identities
-from longhist.model.inputs.tokenizer import Floats, spans, stable_hash
+from longhist.model.inputs.keys import CounterKeys, KeyIndex, identities
+from longhist.model.inputs.ragged import spans
+from longhist.model.inputs.tokenizer import Floats
 
 FOLDS = 8
 SHOWN, CLICKS, ORGANIC, USERS = range(4)
@@ -51,9 +54,12 @@ class Population:
             {"keys": self.keys, "counts": self.counts[:1], "factors": self.factors[:1], "mean_click_rate": rate}, file
         )
 
+    @cached_property
+    def _index(self) -> KeyIndex:
+        return KeyIndex(self.keys)
+
     def rows(self, keys: Ints) -> Ints:
-        rows = np.searchsorted(self.keys, keys)
-        return np.where(self.keys[rows] == keys, rows, len(self.keys) - 1)
+        return self._index.rows(keys)
 
     def statistics(self, keys: CounterKeys, folds: Ints | int = 0) -> "Statistics":
         first_row = np.broadcast_to(folds, len(keys.context)) * len(self.keys)

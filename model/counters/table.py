@@ -10,13 +10,16 @@ chooses a set of eight cells, which keeps the eight keys of highest priority. A 
 It is all integer arithmetic, so every machine and every precision writes the same bits.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
 
 from longhist.model.counters.population import SHOWN, Statistics
 from longhist.model.counters.totals import TOKEN_BITS, TOKEN_MASK, is_engagement
-from longhist.model.inputs.history import Ints
+from longhist.model.inputs.history import NEVER, Ints
 from longhist.model.inputs.keys import kind_of
+from longhist.model.inputs.ragged import stable_order
 from longhist.model.inputs.tokenizer import Floats
 from longhist.model.inputs.views import Tokens, Windows
 from longhist.model.manifest import CELLS_PER_SET
@@ -24,40 +27,35 @@ from longhist.model.manifest import CELLS_PER_SET
 MANTISSA_BITS, SIGN_BIT = 10, 15
 COUNTS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128, 256, 512])
 """The least count that each exponent stands for, from 1 up."""
+EXPONENTS = np.searchsorted(COUNTS, np.arange(COUNTS[-1] + 1), "right")
 KIND_WEIGHTS = np.array([128, 16, 16, 16, 0])
 """Items come first, since nothing else in the vector can tell them apart. Words get the cells that are left."""
 FEATURES = 4
 
 
+@dataclass(frozen=True)
+class Updates:
+    """Engagements with keys, oldest first. Each offers its key, with the count so far, to a set of its user's table."""
+
+    item: Ints
+    """The place of its event among the windows' items."""
+    key: Ints
+    priority: Ints
+    set_number: Ints
+    bits: NDArray[np.uint16]
+    """Its cell, but for the sign."""
+
+
 def write(statistics: Statistics, tokens: Tokens, windows: Windows, cells: int) -> NDArray[np.float16]:
-    """The table of each window. Windows must begin where their segment does."""
-    sets, engaged = cells // CELLS_PER_SET, np.flatnonzero(is_engagement(tokens, windows.items))
-    event, entry = statistics.entries(tokens.event[windows.items[engaged]])
-    if not len(entry):
-        return np.zeros((len(windows.stop), cells), np.float16)
-    item, key = engaged[event], statistics.keys.values[entry]
-    segment = tokens.segment_start[windows.items[item]]
-
-    # Each engagement with a key is an update to the table, with the key's count so far.
-    by_key = np.argsort(key << TOKEN_BITS | item, kind="stable")
-    count, run = np.empty_like(key), _runs(key[by_key], segment[by_key])
-    count[by_key] = 1 + np.arange(len(key)) - np.searchsorted(run, run)
-    # A key that is often advertised will often be asked for.
-    shown = statistics.counts(statistics.key_rows[entry])[:, SHOWN]
-    priority = count * (1 + KIND_WEIGHTS[kind_of(key)] * (1 + 2 * shown.astype(np.int64)))
-    set_number, fingerprint = _address(key, sets)
-    bits = np.searchsorted(COUNTS, count, "right") << MANTISSA_BITS | fingerprint
-
-    order = np.argsort(place := set_number << TOKEN_BITS | item, kind="stable")
-    held = _held_after_each(key[order], priority[order], _runs(set_number[order], segment[order]))
-    place, bits, item = place[order], np.r_[bits[order], 0].astype(np.uint16), np.r_[item[order], -1]
-
-    set_start = np.arange(sets) << TOKEN_BITS
-    latest = np.searchsorted(place, set_start + windows.stop[:, None]) - 1
-    is_own = (latest >= 0) & (place[latest] >= set_start + windows.start[:, None])
-    update = np.where(is_own[..., None], held[latest], -1).reshape(len(latest), cells)
-    is_new = item[update] >= newest_quarter(windows)[:, None]
-    return np.asarray(bits[update] | is_new.astype(np.uint16) << SIGN_BIT).view(np.float16)
+    """The table of each window. Windows must be in order, and begin where their segment does."""
+    sets, tables = cells // CELLS_PER_SET, np.zeros((len(windows.stop), cells), np.uint16)
+    updates = _updates(statistics, tokens, windows, sets)
+    if len(updates.key):
+        are_apart = (windows.start[1:] >= windows.stop[:-1]).all()
+        cell, update = (_best_in_each_window if are_apart else _held_at_each_stop)(updates, windows, sets)
+        is_new = updates.item[update] >= newest_quarter(windows)[cell // cells]
+        tables.ravel()[cell] = updates.bits[update] | is_new.astype(np.uint16) << SIGN_BIT
+    return tables.view(np.float16)
 
 
 def read(tables: NDArray[np.float16], view: Ints, keys: Ints) -> Floats:
@@ -86,13 +84,66 @@ def _address(keys: Ints, sets: int) -> tuple[Ints, Ints]:
     return (mixed >> MANTISSA_BITS) % sets, mixed % (1 << MANTISSA_BITS)
 
 
+def _updates(statistics: Statistics, tokens: Tokens, windows: Windows, sets: int) -> Updates:
+    """Without those that their key's next engagement replaces before any window stops."""
+    window = np.bincount(windows.stop, minlength=len(windows.items) + 1)[:-1].cumsum()  # the first to stop after each
+    is_seen = np.append(windows.start, NEVER)[window] <= np.arange(len(window))
+    engaged = np.flatnonzero(is_engagement(tokens, windows.items) & is_seen)
+    event, entry = statistics.entries(tokens.event[windows.items[engaged]])
+    item, key = engaged[event], statistics.keys.values[entry]
+
+    by_key = stable_order(key)
+    sorted_key, sorted_window = key[by_key], window[item[by_key]]
+    lasts = np.flatnonzero(_ends_of_runs(sorted_key, sorted_window))
+    # A count runs on from window to window of a segment.
+    firsts = _starts_of_runs(sorted_key[lasts], windows.start[sorted_window[lasts]])
+    counts = lasts - np.append(-1, lasts)[firsts]
+    in_time = stable_order(by_key[lasts])
+    kept, count = by_key[lasts[in_time]], counts[in_time]
+
+    key = key[kept]
+    # A key that is often advertised will often be asked for.
+    shown = statistics.counts(statistics.key_rows[entry[kept]])[:, SHOWN]
+    priority = count * (1 + KIND_WEIGHTS[kind_of(key)] * (1 + 2 * shown.astype(np.int64)))
+    set_number, fingerprint = _address(key, sets)
+    bits = EXPONENTS.take(count, mode="clip") << MANTISSA_BITS | fingerprint
+    return Updates(item[kept], key, priority, set_number, bits.astype(np.uint16))
+
+
+def _best_in_each_window(updates: Updates, windows: Windows, sets: int) -> tuple[Ints, Ints]:
+    """The cells that are in use, numbered through all the tables, and the update in each. No windows may overlap."""
+    window = np.arange(len(windows.stop)).repeat(np.diff(updates.item.searchsorted(windows.stop), prepend=0))
+    place = window * sets + updates.set_number
+    best_first = stable_order(updates.priority)[::-1]
+    order = best_first[stable_order(place[best_first])]
+    place = place[order]
+    rank = np.arange(len(place)) - _starts_of_runs(place)
+    held = np.flatnonzero(rank < CELLS_PER_SET)
+    return place[held] * CELLS_PER_SET + rank[held], order[held]
+
+
+def _held_at_each_stop(updates: Updates, windows: Windows, sets: int) -> tuple[Ints, Ints]:
+    """The same for any windows, such as a user's at many cutoffs."""
+    order = stable_order(updates.set_number)
+    set_number, item = updates.set_number[order], updates.item[order]
+    table = _starts_of_runs(set_number, windows.start[windows.stop.searchsorted(updates.item, "right")][order])
+    held = _held_after_each(updates.key[order], updates.priority[order], table)
+
+    place, set_start = set_number << TOKEN_BITS | item, np.arange(sets) << TOKEN_BITS
+    latest = place.searchsorted(set_start + windows.stop[:, None]) - 1
+    is_own = (latest >= 0) & (place[latest] >= set_start + windows.start[:, None])
+    update = np.where(is_own[..., None], held[latest], -1).ravel()
+    cell = np.flatnonzero(update >= 0)
+    return cell, order[update[cell]]
+
+
 def _held_after_each(key: Ints, priority: Ints, table: Ints) -> Ints:
     """After each update, those that its set's cells hold, or -1. Updates come by `table`: one set of one user.
 
     The first cell holds the running maximum. Whatever loses there, the update or the one that it displaced, goes on
     to the second cell, and so on: so each cell is one pass over the updates, for all cutoffs at once.
     """
-    by_priority = np.r_[-1, np.argsort(priority, kind="stable")]
+    by_priority = np.append(-1, stable_order(priority))
     rank = np.empty_like(key)
     rank[by_priority[1:]] = 1 + np.arange(len(key))  # 0 is for no update
     is_first, held = np.r_[True, np.diff(table) != 0], np.empty((len(key), CELLS_PER_SET), np.int64)
@@ -106,6 +157,17 @@ def _held_after_each(key: Ints, priority: Ints, table: Ints) -> Ints:
     return held
 
 
-def _runs(one: Ints, other: Ints) -> Ints:
-    """Numbers the stretches over which neither changes."""
-    return np.cumsum(np.r_[False, (np.diff(one) != 0) | (np.diff(other) != 0)], dtype=np.int64)
+def _ends_of_runs(*columns: Ints) -> NDArray[np.bool_]:
+    """Whether each row is the last of a stretch over which no column changes."""
+    is_end = np.zeros(len(columns[0]), bool)
+    for column in columns:
+        is_end[:-1] |= column[1:] != column[:-1]
+    is_end[-1:] = True
+    return is_end
+
+
+def _starts_of_runs(*columns: Ints) -> Ints:
+    """For each row, the first row of its stretch."""
+    starts = np.arange(len(columns[0]))
+    starts[1:] *= _ends_of_runs(*columns)[:-1]
+    return np.maximum.accumulate(starts)

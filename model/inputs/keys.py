@@ -1,10 +1,11 @@
 """What counters count by. An event has a key for its item, its whole text, and each of its features and words."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from longhist.model.inputs.history import Ints
+from longhist.model.inputs.ragged import Ints, Lists, interleaved, offsets_of
 
 KINDS = 5
 ITEM, TEXT, LINE, FEATURE, WORD = range(KINDS)
@@ -26,19 +27,16 @@ class CounterKeys:
 
 
 def keys_of(
-    items: Ints, texts: Ints, features: tuple[Ints, Ints], words: tuple[Ints, Ints], contexts: Ints, times: Ints
+    items: Ints, texts: Ints, features: Lists, words: Sequence[Lists], contexts: Ints, times: Ints
 ) -> CounterKeys:
-    """From hashes, which are -1 for what an event lacks. Features and words are each a pair of events and hashes."""
-    every = np.arange(len(items))
-    all_features = np.bincount(*features, len(items)).astype(np.int64)
+    """From each event's hashes. An item or a text is -1 where the event has none."""
+    all_features = features.sums()
     lines = np.where((texts >= 0) & (all_features > 0), (texts + all_features) & HASH_MASK, -1)
-    kinds = [(every, items), (every, texts), (every, lines), features, words]
-    event, hashes = (np.concatenate(column) for column in zip(*kinds, strict=True))
-    values = np.repeat(np.arange(KINDS), [len(events) for events, _ in kinds]) << HASH_BITS | hashes
-    event, values = event[hashes >= 0], values[hashes >= 0]
-    offsets = np.r_[0, np.cumsum(np.bincount(event, minlength=len(items)))]
+    parts = [(kind, Lists.of_singles(hashes)) for kind, hashes in ((ITEM, items), (TEXT, texts), (LINE, lines))]
+    parts += [(FEATURE, features), *((WORD, some) for some in words)]
+    values, lengths = interleaved([part.with_values(kind << HASH_BITS | part.values) for kind, part in parts])
     return CounterKeys(
-        offsets, values[np.argsort(event, kind="stable")], CONTEXT << HASH_BITS | contexts & HASH_MASK, times
+        offsets_of(lengths)[:: len(parts)].copy(), values, CONTEXT << HASH_BITS | contexts & HASH_MASK, times
     )
 
 
@@ -48,5 +46,31 @@ def kind_of(keys: Ints) -> Ints:
 
 def identities(keys: CounterKeys) -> Ints:
     """Each event's item or, with no id, its text. -1 where it has neither."""
-    first = np.r_[keys.values, -1][keys.offsets[:-1]]
-    return np.where((np.diff(keys.offsets) > 0) & (kind_of(first) <= TEXT), first, -1)
+    first = np.append(keys.values, -1)[keys.offsets[:-1]]
+    return np.where((keys.offsets[1:] > keys.offsets[:-1]) & (kind_of(first) <= TEXT), first, -1)
+
+
+class KeyIndex:
+    """Finds keys in a sorted array, whose last key is greater than any real one and stands for all that are absent.
+
+    A binary search misses the cache at most of its steps. Keys are hashes, so their low bits find most at once.
+    """
+
+    SHARED = -1
+
+    def __init__(self, keys: Ints) -> None:
+        self._keys, self._mask = keys, (4 << len(keys).bit_length()) - 1
+        slots = self._slots(keys[:-1])
+        self._rows = np.full(self._mask + 1, len(keys) - 1, np.int32)
+        self._rows[slots] = np.arange(len(slots))
+        self._rows[slots[self._rows[slots] != np.arange(len(slots))]] = self.SHARED
+
+    def rows(self, keys: Ints) -> Ints:
+        rows = self._rows[self._slots(keys)].astype(np.int64)
+        unsure = np.flatnonzero(rows == self.SHARED)
+        rows[unsure] = self._keys.searchsorted(keys[unsure])
+        return np.where(self._keys[rows] == keys, rows, len(self._keys) - 1)
+
+    def _slots(self, keys: Ints) -> Ints:
+        """A text of one word has that word's hash, so the kind must count too."""
+        return (keys + kind_of(keys)) & self._mask

@@ -29,7 +29,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from longhist.model.inputs.history import HOUR, NEVER, Ints, Timelines
-from longhist.model.inputs.tokenizer import spans
+from longhist.model.inputs.ragged import spans
 from longhist.model.manifest import Manifest
 
 CONTEXT, ORGANIC, UNCLICKED, CLICKED = range(4)

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from longhist.model.inputs.hashing import stable_hash
 from longhist.model.inputs.history import NEVER, Ints, Timelines, to_micros
-from longhist.model.inputs.tokenizer import spans, stable_hash
+from longhist.model.inputs.ragged import spans
 from longhist.model.inputs.views import pack
 from longhist.model.manifest import Manifest
 
