@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from longhist.model.counters.population import SHOWN, Statistics
 from longhist.model.counters.totals import TOKEN_BITS, TOKEN_MASK, is_engagement
+from longhist.model.inputs.hashing import modulo
 from longhist.model.inputs.history import NEVER, Ints
 from longhist.model.inputs.keys import kind_of
 from longhist.model.inputs.ragged import stable_order
@@ -81,7 +82,7 @@ def newest_quarter(windows: Windows) -> Ints:
 def _address(keys: Ints, sets: int) -> tuple[Ints, Ints]:
     """Each key's set and fingerprint, by Fibonacci hashing."""
     mixed = (keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)).astype(np.int64)
-    return (mixed >> MANTISSA_BITS) % sets, mixed % (1 << MANTISSA_BITS)
+    return modulo(mixed >> MANTISSA_BITS, sets), mixed & ((1 << MANTISSA_BITS) - 1)
 
 
 def _updates(statistics: Statistics, tokens: Tokens, windows: Windows, sets: int) -> Updates:

@@ -33,8 +33,8 @@ def is_engagement(tokens: Tokens, items: Ints) -> NDArray[np.bool_]:
 def running(values: NDArray[np.floating]) -> Doubles:
     """Row `i` is the sum of the first `i` rows."""
     totals = np.zeros((len(values) + 1, values.shape[1]))
-    np.cumsum(values, 0, out=totals[1:], dtype=np.float64)
-    return totals
+    totals[1:] = values  # casting while it adds would take three times as long
+    return totals.cumsum(0, out=totals)
 
 
 def factor_sums(statistics: Statistics, tokens: Tokens, items: Ints, start: Ints, stop: Ints) -> Doubles:

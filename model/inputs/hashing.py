@@ -39,6 +39,11 @@ def hashed_lists(lists: pa.Array, *, fold_case: bool = False) -> Lists:
     return Lists.of_lengths(stable_hash(lists.flatten(), fold_case=fold_case), lengths)
 
 
+def modulo(values: Ints, divisor: int) -> Ints:
+    """Numpy divides by a constant with SIMD, but takes remainders one at a time, seven times as slowly."""
+    return values - values // divisor * divisor
+
+
 class TextHashes:
     """It remembers texts until they fill `max_bytes`, and then starts anew. Threads may share one."""
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from longhist.model.inputs.hashing import MAX_TERMS, TextHashes, hashed_lists, stable_hash
+from longhist.model.inputs.hashing import MAX_TERMS, TextHashes, hashed_lists, modulo, stable_hash
 from longhist.model.inputs.history import HOUR, Ints, micros_of
 from longhist.model.inputs.keys import CounterKeys, keys_of
 from longhist.model.inputs.ragged import Lists, interleaved, offsets_of
@@ -67,11 +67,11 @@ def tokenize(events: pa.Table, manifest: Manifest, *, with_keys: bool = True) ->
         contexts = stable_hash(pages) + surface
         keys = keys_of(ids, whole_texts, features[count:], [words[count:], searched], contexts, times)
     position = np.asarray(pc.coalesce(events["position"], _TOP), np.int64).clip(1, MAX_POSITION) - 1
-    id_rows = np.stack([ids, ids * 40_503 >> 16], 1) % size.id_rows
+    id_rows = modulo(np.stack([ids, ids * 40_503 >> 16], 1), size.id_rows)
     id_rows[ids < 0] = -1
     return Fields(
         surface=surface,
-        hour=times // HOUR % 24,
+        hour=modulo(times // HOUR, 24),
         position=position * manifest.variant.position_debiasing,
         id_rows=id_rows,
         term_rows=term_rows,
@@ -90,9 +90,9 @@ def surface_numbers(events: pa.Table, manifest: Manifest) -> Ints:
 def _terms(labels: list[Ints], features: Lists, words: Lists, size: Size) -> tuple[Ints, Floats, Ints]:
     """The rows, weights and offsets of `Fields`. Only a context has labels: its page and its device."""
     count = len(labels[0])
-    features = features.with_values(features.values % size.feature_rows)
-    words = words.with_values(words.values % size.word_rows + size.feature_rows)
-    contexts = [Lists.of_singles(hashes).with_values(hashes % size.feature_rows) for hashes in labels]
+    features = features.with_values(modulo(features.values, size.feature_rows))
+    words = words.with_values(modulo(words.values, size.word_rows) + size.feature_rows)
+    contexts = [Lists.of_singles(hashes).with_values(modulo(hashes, size.feature_rows)) for hashes in labels]
     contexts += [features[:count], words[:count]]
     items = [features[count:], words[count:]]
     rows, lengths = map(np.concatenate, zip(interleaved(contexts), interleaved(items), strict=True))
