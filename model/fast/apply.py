@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from longhist.model.fast.attention import tiled, tuned_plan
+from longhist.model.fast.attention import bands_of, tuned_plan
 from longhist.model.fast.linear import KERNELS, Emulated
 from longhist.model.fast.precision import MIN_WIDTH, has_bf16
+from longhist.model.fast.tiles import tiled
 from longhist.model.manifest import Precision
 from longhist.model.network.encoder import Attend, Block, Encoder
 
-CACHED_ROWS = 512
+CACHED_ROWS = 256
 KEPT_VALUES = 2**22
 """Training on a CPU keeps a layer's activations up to this many tokens times width, and recomputes larger ones."""
 
@@ -23,12 +24,12 @@ def tune(encoder: Encoder, precision: Precision, *, emulate: bool = False, compi
     # Emulation always rounds attention too, so that its verdict does not depend on the machine that gives it.
     dtype = torch.bfloat16 if precision != "fp32" and (emulate or has_bf16(encoder.device)) else torch.float32
     if encoder.device.type == "cuda" and compiled and not emulate:
-        apply_flex_attention(encoder, dtype)
+        apply_flex_attention(encoder, dtype, frozen=True)
         apply_compile(encoder)
     else:
-        apply_tiled_attention(encoder, dtype)
+        apply_tiled_attention(encoder, dtype, frozen=True)
         if encoder.device.type == "cpu" and encoder.widen.out_features >= MIN_WIDTH:
-            apply_chunked_feed_forward(encoder)
+            apply_chunks(encoder, dtype)
     if precision != "fp32":
         apply_linear_layers(encoder, partial(Emulated, precision=precision) if emulate else KERNELS[precision])
 
@@ -42,14 +43,14 @@ def tune_for_training(encoder: Encoder, dtype: torch.dtype) -> None:
         apply_recomputation(encoder)
 
 
-def apply_tiled_attention(encoder: Encoder, dtype: torch.dtype) -> None:
-    encoder.planner = partial(tuned_plan, partial(tiled, dtype=dtype))
+def apply_tiled_attention(encoder: Encoder, dtype: torch.dtype, *, frozen: bool = False) -> None:
+    encoder.planner = partial(tuned_plan, partial(tiled, band_H=bands_of(encoder, frozen=frozen), dtype=dtype))
 
 
-def apply_flex_attention(encoder: Encoder, dtype: torch.dtype) -> None:
+def apply_flex_attention(encoder: Encoder, dtype: torch.dtype, *, frozen: bool = False) -> None:
     from longhist.model.fast.cuda import flex
 
-    encoder.planner = partial(tuned_plan, partial(flex, dtype=dtype))
+    encoder.planner = partial(tuned_plan, partial(flex, band_H=bands_of(encoder, frozen=frozen), dtype=dtype))
 
 
 def apply_compile(encoder: Encoder) -> None:
@@ -62,13 +63,19 @@ def apply_compile(encoder: Encoder) -> None:
     encoder.run_block = run_block
 
 
-def apply_chunked_feed_forward(encoder: Encoder) -> None:
-    """A long history's feed-forward would otherwise go through main memory at every step."""
+def apply_chunks(encoder: Encoder, dtype: torch.dtype) -> None:
+    """A few rows at a time on either side of attention, or every step would go through main memory."""
+
+    def project(block: Block, x_KD: Tensor) -> list[Tensor]:
+        return [part_THC.to(dtype).transpose(0, 1) for part_THC in block.project(x_KD, slice(None))]
 
     def run_block(block: Block, x_KD: Tensor, queries: Tensor | slice, attend: Attend) -> Tensor:
-        x_QD, attended_QHC = x_KD[queries], attend(*block.project(x_KD, queries))
-        chunks = -(-len(x_QD) // CACHED_ROWS)
-        return torch.cat(list(map(block.mix, x_QD.chunk(chunks), attended_QHC.chunk(chunks))))
+        if len(x_KD) <= CACHED_ROWS or not isinstance(queries, slice):
+            return block.forward(x_KD, queries, attend)
+        chunks = x_KD.split(CACHED_ROWS)
+        parts = zip(*(project(block, chunk) for chunk in chunks), strict=True)
+        attended_QHC = attend(*(torch.cat(part, 1).transpose(0, 1) for part in parts))
+        return torch.cat(list(map(block.mix, chunks, attended_QHC.split(CACHED_ROWS))))
 
     encoder.run_block = run_block
 

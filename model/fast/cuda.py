@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from longhist.model.fast.attention import bands, earliest_seen
+from longhist.model.fast.attention import earliest_seen
 from longhist.model.inputs.history import Ints
 from longhist.model.inputs.views import Tokens
 from longhist.model.network.encoder import Attend, Encoder
@@ -17,7 +17,7 @@ from longhist.model.network.encoder import Attend, Encoder
 BLOCK = 128
 
 
-def flex(encoder: Encoder, tokens: Tokens, queries: Ints, keys: Ints, dtype: torch.dtype = torch.float32) -> Attend:
+def flex(encoder: Encoder, tokens: Tokens, queries: Ints, keys: Ints, *, band_H: Ints, dtype: torch.dtype) -> Attend:
     """Each head visits only the blocks of keys in its band. They are listed directly, with no mask of all pairs."""
     tensor = partial(torch.as_tensor, dtype=torch.int32, device=encoder.device)
     # The kernel reads whole blocks, so the last query and the last key are repeated to fill theirs.
@@ -30,7 +30,7 @@ def flex(encoder: Encoder, tokens: Tokens, queries: Ints, keys: Ints, dtype: tor
         tokens.position[keys],
     )
 
-    oldest_HQ = np.maximum(earliest, position - np.array(bands(encoder))[:, None])
+    oldest_HQ = np.maximum(earliest, position - band_H[:, None])
     first_HB = np.searchsorted(key_position, oldest_HQ.reshape(len(oldest_HQ), -1, BLOCK).min(2)) // BLOCK
     counts_HB, key_blocks = own_key[BLOCK - 1 :: BLOCK] // BLOCK + 1 - first_HB, len(keys) // BLOCK
     blocks_HBB = (tensor(first_HB)[..., None] + tensor(np.arange(key_blocks))) % key_blocks

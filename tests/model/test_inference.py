@@ -19,8 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from longhist.model import weights
 from longhist.model.fast import cuda
 from longhist.model.fast.agreement import agrees
-from longhist.model.fast.apply import tune
-from longhist.model.fast.attention import tuned_plan
+from longhist.model.fast.apply import apply_flex_attention, tune
 from longhist.model.fast.fidelity import sound_precisions
 from longhist.model.fast.precision import precisions_for
 from longhist.model.inference.encoding import BatchEncoder, Runner
@@ -109,7 +108,7 @@ def test_gpu_attention_has_the_plain_models_masks_and_biases(trained, part, monk
     views = Views.of_requests(timelines, model.manifest, np.flatnonzero(timelines.tokens(model.manifest.surfaces) == 2))
     runner = Runner(model, getattr(model, part), ())
     expected = outputs_of(runner, timelines, views)
-    getattr(model, part).planner = lambda *arguments: tuned_plan(cuda.flex, *arguments)
+    apply_flex_attention(getattr(model, part), torch.float32, frozen=True)
     torch.testing.assert_close(outputs_of(runner, timelines, views), expected, atol=1e-3, rtol=0)
 
 
