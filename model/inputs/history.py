@@ -14,12 +14,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from longhist.model.inputs.ragged import spans
+
 Ints = NDArray[np.int64]
 
 TIME = pa.timestamp("us", "UTC")
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 HOUR = 3_600_000_000
 NEVER = np.iinfo(np.int64).max
+_NEVER = pa.scalar(NEVER)
 TOKENS_PER_EVENT = {"ads": 2, "organic": 1}
 WITHIN = " within "  # no real id starts with a space
 
@@ -60,7 +63,8 @@ def from_micros(micros: int) -> datetime:
 
 def micros_of(times: pa.Array | pa.ChunkedArray) -> Ints:
     """A column of times as integers, with `NEVER` for null."""
-    return np.asarray(pc.fill_null(times.cast(pa.int64()), NEVER))
+    filled = pc.coalesce(times.cast(pa.int64()), _NEVER) if times.null_count else times
+    return np.asarray(filled.to_numpy(), np.int64)
 
 
 @dataclass(frozen=True)
@@ -74,10 +78,8 @@ class Timelines:
     @classmethod
     def from_events(cls, events: pa.Table) -> Self:
         """Put distinct events in order. Users come in the order of their first row."""
-        owners = events["user"].combine_chunks().dictionary_encode()
-        owner = np.asarray(owners.indices, np.int64)
-        lengths = np.bincount(owner, minlength=len(owners.dictionary))
-        return cls(owners.dictionary, events.take(_order(events, owner)).combine_chunks(), _offsets(lengths))
+        users, order, offsets = _in_order(events, np.arange(len(events)))
+        return cls(users, events.take(order).combine_chunks(), offsets)
 
     def __len__(self) -> int:
         return len(self.users)
@@ -116,9 +118,7 @@ class Timelines:
 
     def tokens(self, surfaces: Mapping[str, str]) -> Ints:
         """Tokens in each row, given each surface's kind. An unknown surface has none."""
-        sizes = np.array([*(TOKENS_PER_EVENT[kind] for kind in surfaces.values()), 0], np.int64)
-        index = pc.index_in(self.events["surface"], pa.array(list(surfaces), pa.string()))
-        return sizes[np.asarray(pc.fill_null(index, len(surfaces)), np.int64)]
+        return _looked_up(self.events["surface"], {name: TOKENS_PER_EVENT[kind] for name, kind in surfaces.items()})
 
     def engagements(self, surfaces: Mapping[str, str]) -> NDArray[np.bool_]:
         """Which rows are an organic event, or an ad that was clicked."""
@@ -161,42 +161,113 @@ def resolve(copies: pa.Table, ads_surfaces: Collection[str]) -> Timelines:
     Beside the event columns, a row has a `key` that its user's copies of one event share, a hash of its `content`,
     and an `impression_id` if it is a click that was logged apart.
     """
-    copies = earliest_copies(copies)
-    apart = pc.is_valid(copies["impression_id"])
-    timelines = Timelines.from_events(copies.filter(pc.invert(apart)).select([*EVENT_SCHEMA.names, "content"]))
-    on_ads, click_rows = _on_ads(timelines.events, ads_surfaces), copies.filter(apart)
-    clicks = timelines.click_times.copy()
-    click, impression = _link_clicks(timelines.events, on_ads, click_rows)
-    np.minimum.at(clicks, impression, micros_of(click_rows["timestamp"])[click])
+    is_earliest, clicks = _earliest(copies)
+    is_click, on_ads, times = (
+        _is_valid(copies["impression_id"]),
+        _on_ads(copies, ads_surfaces),
+        micros_of(copies["timestamp"]),
+    )
+    users, order, offsets = _in_order(copies, np.flatnonzero(is_earliest & ~is_click))
+    click, impression = _link_clicks(copies, order[on_ads[order]], np.flatnonzero(is_earliest & is_click))
+    np.minimum.at(clicks, impression, times[click])
     # Clocks disagree, so a click may be stamped before its impression.
-    clicks = np.where(on_ads, np.maximum(clicks, timelines.times), NEVER)
-    return Timelines(timelines.users, _with_clicks(timelines.events, clicks), timelines.offsets)
+    clicks = np.where(on_ads, np.maximum(clicks, times), NEVER)
+    events = _with_clicks(copies.select([*EVENT_SCHEMA.names, "content"]), clicks)
+    return Timelines(users, events.take(order).combine_chunks(), offsets)
 
 
 def count_unlinked_clicks(copies: pa.Table, ads_surfaces: Collection[str]) -> int:
     """Clicks that were logged apart, and that `resolve` finds no impression for."""
-    copies = earliest_copies(copies)
-    apart = pc.is_valid(copies["impression_id"])
-    events, click_rows = copies.filter(pc.invert(apart)), copies.filter(apart)
-    linked, _ = _link_clicks(events, _on_ads(events, ads_surfaces), click_rows)
-    return len(click_rows) - len(np.unique(linked))
+    is_earliest, is_click = _earliest(copies)[0], _is_valid(copies["impression_id"])
+    shown, clicks = is_earliest & ~is_click & _on_ads(copies, ads_surfaces), np.flatnonzero(is_earliest & is_click)
+    linked, _ = _link_clicks(copies, np.flatnonzero(shown), clicks)
+    return len(clicks) - len(np.unique(linked))
 
 
 def earliest_copies(copies: pa.Table, within: str | None = None) -> pa.Table:
     """For each user and key (and value of `within`), the earliest copy, with the earliest click on any copy."""
-    keys = np.asarray(copies["key"])
-    by_key = np.argsort(keys)
-    rows = by_key[_in_runs(np.diff(keys[by_key]) == 0)]
-    if not len(rows):
-        return copies
-    group = [_codes(copies[name].take(rows)) for name in ("user", "key", within) if name]
-    order = np.lexsort([np.asarray(copies["content"])[rows], micros_of(copies["timestamp"])[rows], *group])
-    starts = np.flatnonzero(np.r_[True, np.any([np.diff(codes[order]) != 0 for codes in group], axis=0)])
-    rows = rows[order]
-    clicks, kept = micros_of(copies["clicked_at"]).copy(), np.ones(len(copies), bool)
-    clicks[rows[starts]] = np.minimum.reduceat(clicks[rows], starts)
-    kept[np.delete(rows, starts)] = False
-    return _with_clicks(copies, clicks).filter(kept)
+    is_earliest, clicks = _earliest(copies, within)
+    return copies if is_earliest.all() else _with_clicks(copies, clicks).filter(is_earliest)
+
+
+def _earliest(copies: pa.Table, within: str | None = None) -> tuple[NDArray[np.bool_], Ints]:
+    """Which rows are the earliest copy of their event, and for those the earliest click on any copy."""
+    is_earliest, clicks = np.ones(len(copies), bool), micros_of(copies["clicked_at"]).copy()
+    keys = copies["key"].to_numpy()
+    by_key = keys.argsort()
+    rows = by_key[_in_runs(_repeats(keys[by_key]))]
+    if len(rows):
+        group = np.array([keys[rows], *(_codes(copies[name].take(rows)) for name in ("user", within) if name)])
+        order = np.lexsort([copies["content"].to_numpy()[rows], micros_of(copies["timestamp"])[rows], *group])
+        rows, starts = rows[order], np.flatnonzero(np.append(True, ~_repeats(group[:, order]).all(axis=0)))
+        is_earliest[rows], is_earliest[rows[starts]] = False, True
+        clicks[rows[starts]] = np.minimum.reduceat(clicks[rows], starts)
+    return is_earliest, clicks
+
+
+def _in_order(events: pa.Table, rows: Ints) -> tuple[pa.Array, Ints, Ints]:
+    """The users of some rows, the rows user by user and oldest first, and where each user's start."""
+    owners = events["user"].take(rows).combine_chunks().dictionary_encode()
+    owner, times = owners.indices.to_numpy(), micros_of(events["timestamp"])[rows]
+    by_time = np.lexsort([times, owner])
+    order, is_tied = rows[by_time], _repeats(owner[by_time]) & _repeats(times[by_time])
+    instant, positions = _offsets(~is_tied), events["position"].to_numpy()
+    # Most ties are a request's impressions, which their positions set apart. Only the rest need every column.
+    for names in (TIE_BREAKERS[: TIE_BREAKERS.index("position") + 1], TIE_BREAKERS):
+        if not len(tied := _in_runs(is_tied)):
+            break
+        columns = events.select(names).take(order[tied]).columns
+        keys = pa.Table.from_arrays([instant[tied], *map(_sortable, columns)], ["instant", *names])
+        order[tied] = order[tied[pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names])]]
+        position = positions[order]
+        is_tied &= _repeats(position) | np.isnan(position[1:])
+    return owners.dictionary, order, _offsets(np.bincount(owner, minlength=len(owners.dictionary)))
+
+
+def _link_clicks(copies: pa.Table, shown: Ints, clicks: Ints) -> Ints:
+    """Two rows of indices: of a click, and of the event that it is on. A click that names a surface stays on it."""
+    pairs = [np.empty((2, 0), np.int64)]
+    if len(shown) and len(clicks):
+        by_item = np.asarray(pc.starts_with(copies["impression_id"].take(clicks), WITHIN))
+        if not by_item.all():
+            pairs.append(_named_impressions(copies, shown, clicks[~by_item]))
+        has_surface = _is_valid(copies["surface"])[clicks]
+        for some, same in ((has_surface, ["user", "surface"]), (~has_surface, ["user"])):
+            if len(unnamed := clicks[some & by_item]):
+                pairs.append(_latest_impressions(copies, shown, unnamed, [*same, "item_id"]))
+    return np.concatenate(pairs, axis=1)
+
+
+def _named_impressions(copies: pa.Table, shown: Ints, clicks: Ints) -> Ints:
+    """For each click, those of `shown` that are its user's and have the id that it names."""
+    named = copies["impression_id"].take(clicks)
+    ids = pc.index_in(copies["event_id"], named).to_numpy()[shown]  # NaN where no click names it
+    shown, ids = shown[ids >= 0], ids[ids >= 0].astype(np.int64)
+    rows = np.concatenate([shown, clicks])
+    user, surface = (_codes(copies[name].take(rows)) for name in ("user", "surface"))
+    groups = np.concatenate([ids, pc.index_in(named, named).to_numpy()]) * len(rows) + user
+    by_group = groups[: len(shown)].argsort()
+    shown_groups, click_groups = groups[by_group], groups[len(shown) :]
+    click, place = spans(shown_groups.searchsorted(click_groups), shown_groups.searchsorted(click_groups, "right"))
+    click, impression = len(shown) + click, by_group[place]
+    linked = (surface[click] == surface[impression]) | ~_is_valid(copies["surface"])[rows[click]]
+    return np.array([rows[click[linked]], rows[impression[linked]]])
+
+
+def _latest_impressions(copies: pa.Table, shown: Ints, clicks: Ints, same: list[str]) -> Ints:
+    """For each click, the last of `shown` that has the `same` values and is no later, if that is within its window."""
+    shown = shown[np.asarray(pc.is_in(copies["item_id"], copies["item_id"].take(clicks)))[shown]]
+    rows = np.concatenate([shown, clicks])
+    groups, times = np.array([_codes(copies[name].take(rows)) for name in same]), micros_of(copies["timestamp"])[rows]
+    order = np.lexsort([times, *groups])  # it is stable, so at one instant impressions keep their order, then clicks
+    is_click = order >= len(shown)
+    last_shown = np.maximum.accumulate(np.where(is_click, -1, np.arange(len(order))))
+    follows = is_click & (last_shown >= 0)
+    click, impression = order[follows], order[last_shown[follows]]
+    windows = np.asarray(pc.utf8_slice_codeunits(copies["impression_id"].take(clicks), len(WITHIN)).cast(pa.int64()))
+    in_time = times[click] - times[impression] <= windows[click - len(shown)]
+    linked = in_time & (groups[:, click] == groups[:, impression]).all(axis=0)
+    return np.array([rows[click[linked]], rows[impression[linked]]])
 
 
 def _with_clicks(events: pa.Table, clicks: Ints) -> pa.Table:
@@ -204,61 +275,31 @@ def _with_clicks(events: pa.Table, clicks: Ints) -> pa.Table:
     return events.set_column(events.column_names.index("clicked_at"), "clicked_at", clicked_at)
 
 
+def _repeats(values: NDArray[np.number]) -> NDArray[np.bool_]:
+    """For each but the last, whether the next is the same."""
+    return np.asarray(values[..., 1:] == values[..., :-1])
+
+
 def _in_runs(same_as_next: NDArray[np.bool_]) -> Ints:
     """The indices of all that equal a neighbour."""
-    return np.flatnonzero(np.r_[same_as_next, False] | np.r_[False, same_as_next])
+    in_a_run = np.append(same_as_next, False)
+    in_a_run[1:] |= same_as_next
+    return np.flatnonzero(in_a_run)
 
 
 def _on_ads(events: pa.Table, ads_surfaces: Collection[str]) -> NDArray[np.bool_]:
-    return np.asarray(pc.is_in(events["surface"], pa.array(list(ads_surfaces), pa.string())))
+    return _looked_up(events["surface"], dict.fromkeys(ads_surfaces, 1)) > 0
 
 
-def _link_clicks(events: pa.Table, on_ads: NDArray[np.bool_], clicks: pa.Table) -> Ints:
-    """Two rows of indices: of a click, and of the event that it is on. A click that names a surface stays on it."""
-    pairs = [np.empty((2, 0), np.int64)]
-    if len(clicks) and on_ads.any():
-        shown = events.append_column("event", pa.array(np.arange(len(events))))
-        shown = shown.select(["user", "timestamp", "surface", "event_id", "item_id", "event"]).filter(on_ads)
-        clicks = clicks.append_column("click", pa.array(np.arange(len(clicks))))
-        by_item, has_surface = pc.starts_with(pc.field("impression_id"), WITHIN), pc.field("surface").is_valid()
-        for some, same in ((has_surface, ["user", "surface"]), (~has_surface, ["user"])):
-            if len(named := clicks.filter(some & ~by_item)):
-                left = named.select([*same, "impression_id", "click"])
-                found = left.join(shown, [*same, "impression_id"], [*same, "event_id"], "inner", use_threads=False)
-                pairs.append(np.array([found["click"], found["event"]], np.int64))
-            if len(unnamed := clicks.filter(some & by_item)):
-                pairs.append(_latest_impressions(shown, unnamed, [*same, "item_id"]))
-    return np.concatenate(pairs, axis=1)
+def _looked_up(strings: pa.ChunkedArray, values: Mapping[str, int]) -> Ints:
+    """Each string's value, or 0 where it has none."""
+    coded = strings.combine_chunks().dictionary_encode(null_encoding="encode")
+    of_distinct = np.array([values.get(name, 0) for name in coded.dictionary.to_pylist()], np.int64)
+    return np.asarray(of_distinct.take(coded.indices.to_numpy()))
 
 
-def _latest_impressions(shown: pa.Table, clicks: pa.Table, same: list[str]) -> Ints:
-    """For each click, the last of `shown` that has the `same` values and is no later, if that is within its window."""
-    shown = shown.filter(pc.is_in(shown["item_id"], clicks["item_id"]))
-    both = pa.concat_tables([rows.select([*same, "timestamp"]) for rows in (shown, clicks)])
-    groups, times = np.array([_codes(both[name]) for name in same]), micros_of(both["timestamp"])
-    order = np.lexsort([times, *groups])  # it is stable, so at one instant impressions keep their order, then clicks
-    is_click = order >= len(shown)
-    last_shown = np.maximum.accumulate(np.where(is_click, -1, np.arange(len(order))))
-    follows = is_click & (last_shown >= 0)
-    click, impression = order[follows], order[last_shown[follows]]
-    windows = np.asarray(pc.utf8_slice_codeunits(clicks["impression_id"], len(WITHIN)).cast(pa.int64()))
-    in_time = times[click] - times[impression] <= windows[click - len(shown)]
-    linked = in_time & (groups[:, click] == groups[:, impression]).all(axis=0)
-    return np.array(
-        [clicks["click"].take(click[linked] - len(shown)), shown["event"].take(impression[linked])], np.int64
-    )
-
-
-def _order(events: pa.Table, owner: Ints) -> Ints:
-    times = micros_of(events["timestamp"])
-    order = np.lexsort([times, owner])
-    tied = _in_runs((np.diff(owner[order]) == 0) & (np.diff(times[order]) == 0))
-    if len(tied):
-        rows = order[tied]
-        keys = {"owner": owner[rows], "time": times[rows]}
-        keys |= {name: _sortable(events[name].take(rows)) for name in TIE_BREAKERS}
-        order[tied] = rows[np.asarray(pc.sort_indices(pa.table(keys), [(name, "ascending") for name in keys]))]
-    return order
+def _is_valid(column: pa.ChunkedArray) -> NDArray[np.bool_]:
+    return np.asarray(column.is_valid().to_numpy())
 
 
 def _sortable(column: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -266,7 +307,10 @@ def _sortable(column: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def _codes(column: pa.ChunkedArray) -> Ints:
-    integers = column if pa.types.is_integer(column.type) else column.combine_chunks().dictionary_encode().indices
+    """A number for each distinct value, null included."""
+    integers = (
+        column if pa.types.is_integer(column.type) else column.combine_chunks().dictionary_encode("encode").indices
+    )
     return np.asarray(integers, np.int64)
 
 

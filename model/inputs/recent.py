@@ -1,17 +1,19 @@
 """A request's recent events as a timeline, by the rule that makes timelines of the logs."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from datetime import UTC, datetime
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from longhist.model.inputs.history import Timelines, resolve, to_micros
+from longhist.model.inputs.history import EVENT_SCHEMA, Timelines, resolve
 from longhist.model.inputs.requests import Event, event_table, read_column
 
-GIVEN_COLUMNS = ("user", "timestamp", "surface", "event_id", "item_id", "clicked_at")
+CONTEXT_COLUMNS = ("request_id", "query", "page", "device", "context_features")
+COPY_SCHEMA = pa.schema([*EVENT_SCHEMA, ("key", pa.int64()), ("content", pa.int64()), ("impression_id", pa.string())])
 
 
 def request_timelines(
@@ -23,51 +25,58 @@ def request_timelines(
 
     Events may come in any order and with any repeats. Of two copies with one time, the first given stands.
     """
-    now, events, rows = to_micros(datetime.now(UTC)), list[Event](), list[tuple[Any, ...]]()
+    events, columns = list[Event](), {name: list[Any]() for name in ("user", "timestamp", "surface", "impression_id")}
     for number, (recent, context, surface) in enumerate(requests):
-        began = read_column([context], "timestamp")[0] or now
+        began = read_column([context], "timestamp")[0] or time.time_ns() // 1000
+        times, its_surfaces, impression_ids = _placed(recent)
+        is_seen = [
+            at < began and (its_surface in surfaces or (its_surface is None and impression_id is not None))
+            for at, its_surface, impression_id in zip(times, its_surfaces, impression_ids, strict=True)
+        ]
         # The context goes first, since timelines come in the order of their first row.
-        events.append(context)
-        rows.append((str(number), began, surface, None, None, None, None))
-        for event, row in zip(recent, _read(recent), strict=True):
-            time, its_surface, *_, impression_id = row
-            if time < began and (its_surface in surfaces or (impression_id and its_surface is None)):
-                events.append(event)
-                rows.append((str(number), *row))
-    *given, impression_ids = zip(*rows, strict=True)
-    copies = fill_from_catalog(event_table(events, **dict(zip(GIVEN_COLUMNS, given, strict=True))))
-    copies = copies.append_column("key", pa.array(_keys(rows, copies)))
-    copies = copies.append_column("content", pa.array(np.arange(len(rows))))
-    copies = copies.append_column("impression_id", pa.array(impression_ids, pa.string()))
+        events += [{name: context.get(name) for name in CONTEXT_COLUMNS}, *compress(recent, is_seen)]
+        columns["user"] += [str(number)] * (1 + sum(is_seen))
+        columns["timestamp"] += [began, *compress(times, is_seen)]
+        columns["surface"] += [surface, *compress(its_surfaces, is_seen)]
+        columns["impression_id"] += [None, *compress(impression_ids, is_seen)]
+
+    columns |= {name: read_column(events, name) for name in ("event_id", "item_id", "clicked_at")}
+    # A click that does not say when it came has happened.
+    for row in compress(range(len(events)), read_column(events, "clicked")):
+        columns["clicked_at"][row] = columns["clicked_at"][row] or columns["timestamp"][row]
+    copies = fill_from_catalog(event_table(events, **columns))
+    more = [_keys(columns, copies), np.arange(len(events)), pa.array(columns["impression_id"], pa.string())]
+    copies = pa.Table.from_arrays([*copies.columns, *more], schema=COPY_SCHEMA)
     return resolve(copies, [surface for surface, kind in surfaces.items() if kind == "ads"])
 
 
-def _read(events: Sequence[Event]) -> list[tuple[Any, ...]]:
-    """Each event's time, surface, id, item and time of click, and the impression that it is a click on."""
-    names = ("timestamp", "surface", "event_id", "item_id", "impression_id", "clicked", "clicked_at")
-    times, surfaces, ids, items, impressions, clicked, clicked_at = (read_column(events, name) for name in names)
+def _placed(events: Sequence[Event]) -> tuple[list[int], list[str | None], list[str | None]]:
+    """Each event's time and surface, and the impression that it is a click on."""
+    times, surfaces, impression_ids = (read_column(events, name) for name in ("timestamp", "surface", "impression_id"))
     if None in times:
         raise ValueError("Every recent event needs a timestamp.")
-    if any(
+    if None in surfaces and any(
         surface is None and event.get("impression_id") is None for event, surface in zip(events, surfaces, strict=True)
     ):
         raise ValueError("Every recent event needs a surface.")
-    # A click that does not say when it came has happened.
-    clicks = [at or (time if flag else None) for time, flag, at in zip(times, clicked, clicked_at, strict=True)]
-    ids = [None if impression else event_id for event_id, impression in zip(ids, impressions, strict=True)]
-    return list(zip(times, surfaces, ids, items, clicks, impressions, strict=True))
+    return times, surfaces, impression_ids
 
 
-def _keys(rows: Sequence[tuple[Any, ...]], copies: pa.Table) -> list[int]:
+def _keys(columns: Mapping[str, list[Any]], copies: pa.Table) -> np.ndarray:
     """A number that copies of one event share: they have one surface and id or, with no id, equal columns."""
+    rows = zip(*map(columns.get, ("user", "surface", "impression_id", "event_id", "timestamp", "item_id")), strict=True)
     names: list[tuple[Any, ...]] = [
-        (user, surface, event_id, impression_id) if event_id or impression_id else (user, surface, time, item)
-        for user, time, surface, event_id, item, _, impression_id in rows
+        (user, surface, impression_id, impression_id or event_id)
+        if event_id or impression_id
+        else (user, surface, at, item)
+        for user, surface, impression_id, event_id, at, item in rows
     ]
+    if len(set(names)) == len(names):
+        return np.arange(len(names))
     counts = Counter(names)
     # Few events with no id share a time and an item, and only those need the other columns.
     if alike := [row for row, name in enumerate(names) if counts[name] > 1 and isinstance(name[2], int)]:
-        for row, columns in zip(alike, copies.drop_columns("clicked_at").take(alike).to_pylist(), strict=True):
-            names[row] = (repr(columns),)
+        for row, values in zip(alike, copies.drop_columns("clicked_at").take(alike).to_pylist(), strict=True):
+            names[row] = (repr(values),)
     first: dict[tuple[Any, ...], int] = {}
-    return [first.setdefault(name, row) for row, name in enumerate(names)]
+    return np.array([first.setdefault(name, row) for row, name in enumerate(names)])

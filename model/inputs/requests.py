@@ -16,6 +16,8 @@ from longhist.model.inputs.history import EVENT_SCHEMA, to_micros
 
 Event = Mapping[str, Any]
 
+_TYPES = dict(zip(EVENT_SCHEMA.names, EVENT_SCHEMA.types, strict=True))
+
 # What exporters write for a missing value. A page or a device may really be called "NA" or "none"; an id may not.
 NO_LABEL = frozenset(["", "null", "NULL", "Null", "nan", "NaN", "NAN", "\\N"])
 NO_VALUE = NO_LABEL.union(
@@ -33,11 +35,11 @@ FLAGS = dict.fromkeys(["1", "1.0", "true", "t", "yes", "y"], True) | dict.fromke
 def event_table(events: Sequence[Event], **given: Sequence[object] | np.ndarray) -> pa.Table:
     """Other keys are ignored. `given` columns are taken as they are, in place of the events' own."""
     present, columns = _READERS.keys() & set[str]().union(*events), []
-    for column in EVENT_SCHEMA:
-        values = given.get(column.name)
-        if values is None and column.name in present:
-            values = read_column(events, column.name)
-        columns.append(pa.nulls(len(events), column.type) if values is None else pa.array(values, column.type))
+    for name, kind in _TYPES.items():
+        values = given.get(name)
+        if values is None and name in present:
+            values = read_column(events, name)
+        columns.append(pa.nulls(len(events), kind) if values is None else pa.array(values, kind))
     return pa.Table.from_arrays(columns, schema=EVENT_SCHEMA)
 
 
@@ -62,11 +64,13 @@ def _are_as_read(values: list[Any], read: Callable[[Any], object]) -> bool:
         return all(_label(value) == value for value in set(values))
     if types == {int} and read is _time:
         return bool(min(values) >= 10**14 and max(values) < 10**16)
+    if types == {int} and read is _position:
+        return bool(min(values) >= 1 and max(values) < 2**31)
     if types == {list} and read is _features:
         names = list(itertools.chain.from_iterable(values))
         are_text = all(values) and set(map(type, names)) == {str} and all(names)
-        return are_text and sum(map(len, map(set, values))) == len(names)
-    return not types
+        return are_text and (len(names) == len(values) or sum(map(len, map(set, values))) == len(names))
+    return not types or (types == {bool} and read is _flag)
 
 
 def _is_missing(value: Any) -> bool:

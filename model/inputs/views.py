@@ -237,9 +237,9 @@ def request_cutoffs(timelines: Timelines, manifest: Manifest, rows: Ints) -> tup
     instant = _search(owner, times, owner[rows], times[rows], "left")
     floor = np.maximum(instant - manifest.max_recent_events, timelines.offsets[owner[rows]])
     ids = timelines.events["request_id"].combine_chunks()
-    named = np.asarray(pc.fill_null(pc.not_equal(ids, ""), False)) & (timelines.tokens(manifest.surfaces) > 1)
-    request = np.where(named, np.asarray(pc.fill_null(ids.dictionary_encode().indices, 0)), len(ids))
-    by_request = np.argsort(request, kind="stable")
+    named = (np.asarray(pc.binary_length(ids)) > 0) & (timelines.tokens(manifest.surfaces) > 1)
+    request = np.where(named, ids.dictionary_encode(null_encoding="encode").indices.to_numpy(), len(ids))
+    by_request = request.argsort(kind="stable")
     opening = by_request[_search(request[by_request], by_request, request[rows], floor, "left")]
     return times[np.where(named[rows], opening, rows)], floor
 
@@ -255,5 +255,5 @@ def pack(sizes: Ints, budget: int) -> list[int]:
 def _search(group: Ints, value: Ints, asked_group: Ints, asked_value: Ints, side: str) -> Ints:
     """`searchsorted` for pairs that are sorted by group and then by value."""
     scale, span = np.sort(value), np.int64(len(value) + 1)
-    asked = np.searchsorted(scale, asked_value, "left" if side == "left" else "right")
-    return np.searchsorted(group * span + np.searchsorted(scale, value), asked_group * span + asked)
+    asked = scale.searchsorted(asked_value, "left" if side == "left" else "right")
+    return (group * span + scale.searchsorted(value)).searchsorted(asked_group * span + asked)

@@ -127,3 +127,18 @@ def test_each_user_may_have_their_own_cutoff():
 def test_surfaces_that_the_model_does_not_know_are_left_out():
     log = [{"user": "puid:1", "time": 1, "surface": name, "id": "a", "item": "x", "kind": "shown"} for name in SURFACES]
     assert timelines(log).newest({"query": "organic"}, 100).events["surface"].to_pylist() == ["query"]
+
+
+@given(st.lists(st.tuples(*(st.sampled_from([None, *values]) for values in ("ab", (1, 2), "xy", "fg"))), max_size=12))
+def test_events_of_one_instant_go_by_request_then_position_then_the_other_columns(events):
+    def rank(event):
+        return [(value is None, value) for value in event]
+
+    rows = [
+        {"user": "puid:1", "timestamp": 0, "surface": "feed", "key": key, "content": 0, "event_id": None}
+        | {"request_id": request, "position": position, "item_id": item, "item_features": feature and [feature]}
+        for key, (request, position, item, feature) in enumerate(events)
+    ]
+    found = resolve(pa.Table.from_pylist(rows, COPY_SCHEMA), ["feed"]).events.to_pylist()
+    order = [(row["request_id"], row["position"], row["item_id"], (row["item_features"] or [None])[0]) for row in found]
+    assert order == sorted(events, key=rank)

@@ -222,7 +222,15 @@ TIMES = st.sampled_from([10**power + step for power in (9, 12, 14, 15, 16, 17, 1
 
 @pytest.mark.parametrize(
     ("name", "values"),
-    [("item_id", WORDS), ("page", WORDS), ("text", WORDS), ("timestamp", TIMES), ("item_features", st.lists(WORDS))],
+    [
+        ("item_id", WORDS),
+        ("page", WORDS),
+        ("text", WORDS),
+        ("timestamp", TIMES),
+        ("item_features", st.lists(WORDS)),
+        ("position", st.integers(1, 3)),
+        ("clicked", st.booleans()),
+    ],
 )
 @settings(max_examples=40)
 @given(data=st.data())
