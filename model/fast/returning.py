@@ -16,23 +16,23 @@ import threading
 import time
 from collections import OrderedDict
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from longhist.model.fast.request_block import RequestBlock
 from longhist.model.inputs.tokenizer import Floats
 from longhist.model.inputs.views import ORGANIC, Tokens
+from longhist.model.manifest import Precision
 from longhist.model.network.embeddings import Inputs
-from longhist.model.network.encoder import Block, Encoder, run_layers
+from longhist.model.network.encoder import Encoder, run_layers
 
 NAMING_TOKENS = 8
 """An entry is found by this many of its last tokens."""
 KEPT_WINDOWS = 2
 """Each layer keeps this many windows of tokens: one for the next token, and one so that a late click is cheap."""
 KEPT_SECONDS = 900
-QUERIES_PER_TILE = 24
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,11 @@ class Entry:
 class KeyValueCache:
     """In place of `Encoder.run_layers`. Threads may share one. When it is full, the oldest entry goes."""
 
-    def __init__(self, encoder: Encoder, dtype: torch.dtype, max_bytes: int) -> None:
-        self._dtype, self._max_bytes, self.nbytes = dtype, max_bytes, 0
+    def __init__(self, encoder: Encoder, precision: Precision, max_bytes: int) -> None:
+        """Make it before the encoder is tuned."""
+        self.blocks = [RequestBlock(encoder, depth, precision) for depth in range(len(encoder.blocks))]
+        self._max_bytes, self.nbytes = max_bytes, 0
         self._entries, self._lock = OrderedDict[bytes, Entry](), threading.Lock()
-        position_T = torch.arange(QUERIES_PER_TILE + encoder.window, dtype=torch.float64)
-        distance_QK, self._window = position_T[-QUERIES_PER_TILE:, None] - position_T, encoder.window
-        unseen_QK = (distance_QK < 0) | (distance_QK > encoder.window)
-        self._bias_HQK = (-torch.tensor(encoder.slopes)[:, None, None] * distance_QK).masked_fill(unseen_QK, -torch.inf)
 
     def __call__(self, encoder: Encoder, inputs: Inputs, tokens: Tokens) -> tuple[Tensor, Tensor]:
         if len(tokens.outputs) > 1:
@@ -67,41 +65,24 @@ class KeyValueCache:
         cached, cached_stop, same = self._find(names_T2, tokens_TI, is_full=count > encoder.reach)
 
         # From the top down: a layer's queries are the tokens whose keys the layer above lacks.
-        spans, first_query = list[tuple[int, int, int]](), count - 1
-        for depth in reversed(range(len(encoder.blocks))):
-            first_key = first_new = max(0, first_query - window)
-            if cached and cached_stop - cached[depth].shape[2] <= first_key:
-                first_new = max(first_key, min(same, first_query))
-            spans.insert(0, (first_key, first_new, first_query))
+        spans, first_query = list[tuple[Tensor | None, int]](), count - 1
+        for depth in reversed(range(len(self.blocks))):
+            first_new, earlier_2HKC = max(0, first_query - window), None
+            if cached and (cached_start := cached_stop - cached[depth].shape[2]) <= first_new < min(same, first_query):
+                first_new = min(same, first_query)
+                earlier_2HKC = cached[depth][:, :, : first_new - cached_start]
+            spans.insert(0, (earlier_2HKC, count - first_query))
             first_query = first_new
 
         pooled_TD = encoder.widen(inputs.tokens_TI)
-        x_TD, kept = pooled_TD[first_query:], []
-        for depth, (first_key, first_new, first_query) in enumerate(spans):
-            block, queries = cast(Block, encoder.blocks[depth]), slice(first_query - first_new, None)
-            q_QHC, *new_KHC = block.project(x_TD, queries)
-            kv_2HKC = torch.stack(new_KHC).transpose(1, 2).to(self._dtype)
-            if first_new > first_key:
-                cached_start = cached_stop - cached[depth].shape[2]
-                kv_2HKC = torch.cat([cached[depth][:, :, : first_new - cached_start], kv_2HKC], 2)
-            x_TD = block.mix(x_TD[queries], self._attend(q_QHC, kv_2HKC[:, :, first_key - count :]))
+        x_TD, kept = pooled_TD.numpy()[first_query:], []
+        for depth, (block, (earlier_2HKC, queries)) in enumerate(zip(self.blocks, spans, strict=True)):
+            x_TD, kv_2HKC = block(x_TD, tokens_TI, earlier_2HKC, queries)
             # Only what depends on nothing before these tokens, since no more than these will be compared.
             keep = min(KEPT_WINDOWS, len(spans) - depth) * window + 1
             kept.append(kv_2HKC[:, :, -keep:].clone())
         self._add(_name(names_T2), Entry(tokens_TI, kept, time.monotonic()))
-        return x_TD[-1:], pooled_TD
-
-    def _attend(self, q_QHC: Tensor, kv_2HKC: Tensor) -> Tensor:
-        """In fp64, so that how many tokens came from the cache cannot tip the rounding of the next int8 layer."""
-        q_HQC, (k_HKC, v_HKC), tiles = q_QHC.double().transpose(0, 1), kv_2HKC.double(), []
-        earlier = k_HKC.shape[1] - len(q_QHC)
-        for first in range(0, len(q_QHC), QUERIES_PER_TILE):
-            queries = slice(first, first + QUERIES_PER_TILE)
-            keys = slice(max(0, earlier + first - self._window), earlier + queries.stop)
-            logits_HQK = torch.bmm(q_HQC[:, queries], k_HKC[:, keys].mT)
-            logits_HQK += self._bias_HQK[:, -logits_HQK.shape[1] :, -logits_HQK.shape[2] :]
-            tiles.append(torch.bmm(logits_HQK.softmax(-1), v_HKC[:, keys]).transpose(0, 1))
-        return torch.cat(tiles).float()
+        return torch.from_numpy(x_TD[-1:]), pooled_TD
 
     def _find(self, names_T2: Floats, tokens_TI: Floats, *, is_full: bool) -> tuple[list[Tensor], int, int]:
         """An earlier request's layers; and, among these tokens, where its own ended and the first that differs."""

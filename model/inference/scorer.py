@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from longhist.model import weights
-from longhist.model.fast.precision import MIN_WIDTH, find_device
+from longhist.model.fast.precision import MIN_WIDTH, find_device, precisions_for
 from longhist.model.fast.returning import KeyValueCache
 from longhist.model.inference.catalog import CATALOG_COLUMNS, Catalog
 from longhist.model.inference.encoding import Runner
@@ -72,12 +72,12 @@ class Scorer:
     ) -> None:
         require_click_model(model.manifest)
         self._model, self._manifest, self._catalog = model, model.manifest, catalog
-        self._runtime = Runner(model, model.runtime, precisions) if model.runtime else None
         encoder, is_windowed = model.runtime, model.manifest.variant.architecture != "ceiling"
-        if encoder and self._runtime and is_windowed and encoder.device.type == "cpu" and precisions != ():
-            dtype = torch.float32 if self._runtime.precision == "fp32" else torch.bfloat16
+        if encoder and is_windowed and encoder.device.type == "cpu" and precisions != ():
+            precision = (precisions or precisions_for(model.manifest, encoder.device))[0]
             is_wide = model.manifest.size.width >= MIN_WIDTH  # narrow layers are too cheap to be worth the memory
-            encoder.run_layers = KeyValueCache(encoder, dtype, cache_bytes if is_wide else 0)
+            encoder.run_layers = KeyValueCache(encoder, precision, cache_bytes if is_wide else 0)
+        self._runtime = Runner(model, encoder, precisions) if encoder else None
         self.model_version = model.manifest.model_version
         self.max_recent_events = model.manifest.max_recent_events
 

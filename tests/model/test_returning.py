@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up_events import made_up_rows, manifest_of, random_model
@@ -27,11 +28,13 @@ def scorer_of(precisions=("fp32",), alibi=False, **options):
     model = random_model(manifest_of(variant, runtime_layers=LAYERS, runtime_alibi=alibi, width=256))
     for block in model.runtime.blocks:
         block.out.weight *= 30
-        block.sharpness += 3
+        block.sharpness += 3 + torch.randn_like(block.sharpness) / 2
+        for norm in (block.attention_norm, block.feed_forward_norm):
+            norm.weight += torch.randn_like(norm.weight) / 5
     scorer = Scorer(model, Catalog(), precisions, **options)
     scorer.computed, scorer.cache = [], model.runtime.run_layers
-    for block in model.runtime.blocks:
-        block.key_value.register_forward_pre_hook(lambda _, given: scorer.computed.append(len(given[0])))
+    for block in scorer.cache.blocks if precisions else ():
+        block.query_key_value = lambda x, layer=block.query_key_value: scorer.computed.append(len(x)) or layer(x)
     return scorer
 
 
