@@ -29,7 +29,7 @@ def histories(warehouse: Warehouse, cutoff: datetime | None, out: str) -> Histor
 def scan_with_progress(warehouse: Warehouse, shard: tuple[int, int] = (0, 1)) -> Iterator[Timelines]:
     pinned, (index, count) = warehouse.timelines.pin(), shard
     with tqdm(total=pinned.rows // count, unit=" events", unit_scale=True, disable=None) as bar:
-        for chunk in pinned.scan(slots.split(count)[index]):
+        for chunk in pinned.scan(slots.split(count)[index], large="whole"):
             yield chunk
             bar.update(len(chunk.events))
 

@@ -81,7 +81,7 @@ def _histories(warehouse: Warehouse, users: pa.ChunkedArray, cutoffs: Ints) -> I
     slot = slots.of(distinct.dictionary.to_pylist())[np.asarray(distinct.indices)]
     order = np.lexsort([cutoffs, slot])
     ordered_slots = slot[order]
-    for chunk in warehouse.timelines.pin().scan(slots.around(distinct.dictionary.to_pylist())) if len(users) else ():
+    for chunk in warehouse.timelines.pin().scan(slots.only(slot), large="whole") if len(users) else ():
         first, last = slots.of([chunk.users[0].as_py(), chunk.users[-1].as_py()])
         rows = order[np.searchsorted(ordered_slots, first) : np.searchsorted(ordered_slots, last, "right")]
         owner = np.asarray(pc.fill_null(pc.index_in(users.take(rows), chunk.users), -1), np.int64)

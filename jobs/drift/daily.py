@@ -43,7 +43,8 @@ class Events:
     def sample(cls, pinned: PinnedTimelines, before: datetime, at_most: float = 1) -> Self:
         """The users with the lowest slots, so that a smaller sample is part of a larger one."""
         share = min(at_most, SAMPLED_ROWS / max(pinned.rows, 1))
-        nobody, chunks = pinned.resolve(COPY_SCHEMA.empty_table()), pinned.scan([(0, round(share * slots.SLOTS))])
+        nobody = pinned.within([]).resolve(COPY_SCHEMA.empty_table())
+        chunks = pinned.scan([(0, round(share * slots.SLOTS))])
         tables = [_describe(chunk, before) for chunk in chain([nobody], chunks)]
         return cls(pa.concat_tables(tables), share)
 

@@ -1,5 +1,6 @@
 """The impressions in a warehouse that some model versions have not seen, and those versions' predictions for them."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -42,7 +43,8 @@ class HeldOut:
         self._start, end = held_out_period(manifests, start, end)
         # The baseline counts every surface, even one that the model leaves out.
         counted = replace(manifests[0], surfaces=config.surfaces | manifests[0].surfaces)
-        self.sample = draw_sample(warehouse.timelines.pin().scan, counted, self._start, end, config.evaluate)
+        scan = functools.partial(warehouse.timelines.pin().scan, large="skip")
+        self.sample = draw_sample(scan, counted, self._start, end, config.evaluate)
         self.rankers = Rankers(self.sample, config.evaluate.catboost)
         self._predictions: dict[str, Floats] = {}
 

@@ -1,5 +1,6 @@
 """A retrieval-only version's report: its recall beside that of popularity and of an SVD."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -57,7 +58,8 @@ class HeldOutEngagements:
     ) -> None:
         self._warehouse, self._device = warehouse, device or config.encode.device
         self._period = held_out_period(manifests, start, end)
-        self.sample = RecallSample.draw(warehouse.timelines.pin().scan, manifests[0], *self._period)
+        scan = functools.partial(warehouse.timelines.pin().scan, large="skip")
+        self.sample = RecallSample.draw(scan, manifests[0], *self._period)
 
     def ranks(self, version: str) -> NDArray[np.float64]:
         retriever, sample = Retriever.load(self._warehouse.models.folder(version), device=self._device), self.sample

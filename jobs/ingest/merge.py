@@ -1,21 +1,21 @@
 """`merge`: new events to `timelines`. It reads and writes only what is new, and compacts what has piled up."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from longhist.jobs.config import Config
 from longhist.jobs.ingest.spark import Spark
-from longhist.jobs.warehouse import Warehouse, compaction
+from longhist.jobs.warehouse import Warehouse, compaction, slots
 from longhist.jobs.warehouse.events import COPY_SCHEMA, ledger_of
-from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA, Ledger
-from longhist.jobs.warehouse.parquet import DataFile, Folder, scan, size_of
+from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA, StoredLedger
+from longhist.jobs.warehouse.parquet import Chunk, DataFile, FileWriter, Folder, read_each, scan, size_of
 from longhist.jobs.warehouse.table import Snapshot
 from longhist.jobs.warehouse.timelines import RowFilter, in_timeline_order
-from longhist.model.inputs.history import earliest_copies
+from longhist.model.inputs.history import earliest_copies, from_micros, micros_of, to_micros
 
 CHUNK_ROWS = 1 << 15
 
@@ -34,18 +34,23 @@ def merge(spark: Spark, config: Config, warehouse: Warehouse) -> MergeReport:
     return MergeReport(rows, warehouse.timelines.table.snapshot().version)
 
 
-def unmerged(events: Snapshot, ledger: Ledger, merged: Ledger) -> tuple[pa.Table, list[DataFile]]:
-    """The ledger's rows that `timelines` lacks, and the files that came with them."""
-    entries = ledger.rows.filter(pc.invert(pc.is_in(ledger.rows["batch"], merged.rows["batch"])))
-    batches = set(entries["batch"].to_pylist())
-    return entries, [file for file in events.of("event") if file.label in batches]
+def unmerged(events: Snapshot, merged: StoredLedger) -> tuple[set[str], list[DataFile]]:
+    """The batches that `timelines` lacks, and their files."""
+    batches = ledger_of(events).batches - merged.batches
+    return batches, [file for file in events.of("event") if file.label in batches]
 
 
 def merge_files(
-    spark: Spark, config: Config, warehouse: Warehouse, files: Sequence[DataFile], keep: RowFilter
+    spark: Spark,
+    config: Config,
+    warehouse: Warehouse,
+    files: Sequence[DataFile],
+    keep: RowFilter,
+    recent_from: int | None = None,
 ) -> list[DataFile]:
-    """The rows of `files`, as one uncommitted file of `timelines` for each bucket."""
-    merge_bucket = functools.partial(_merge_bucket, warehouse.timelines.table.folder("event", COPY_SCHEMA), keep)
+    """The rows of `files`, as an uncommitted file of `timelines` for each bucket, and one from `recent_from` on."""
+    folder = warehouse.timelines.table.folder("event", COPY_SCHEMA)
+    merge_bucket = functools.partial(_merge_bucket, folder, keep, recent_from)
     written = spark.map(merge_bucket, compaction.buckets(files, config.storage.buckets), size_of(files))
     return [file for files in written for file in files]
 
@@ -53,32 +58,56 @@ def merge_files(
 def _append_unmerged(spark: Spark, config: Config, warehouse: Warehouse) -> int | None:
     """The number of rows that it has committed, or None if another merge came first."""
     events, table = warehouse.events.table.snapshot(), warehouse.timelines.table
-    ledger = ledger_of(events)
-    entries, files = unmerged(events, ledger, ledger_of(table.snapshot()))
-    if not len(entries):
+    before = table.snapshot()
+    batches, files = unmerged(events, ledger_of(before))
+    if not batches:
         return 0
 
     def still_unmerged(timelines: Snapshot) -> bool:
-        return len(unmerged(events, ledger, ledger_of(timelines))[0]) == len(entries)
+        return batches.isdisjoint(ledger_of(timelines).batches)
 
-    written = merge_files(spark, config, warehouse, files, RowFilter(ledger.withdrawn, warehouse.erasures.load()))
+    ledger = ledger_of(events)
+    keep = RowFilter(ledger.withdrawn, warehouse.erasures.stored())
+    written = merge_files(spark, config, warehouse, files, keep, _recent_from(config, files, before.of("event")))
     # The ledger's rows go in the same commit: a correction shows with its new rows, and progress with its data.
-    merged = table.folder("ledger", LEDGER_SCHEMA).write([entries])
+    merged = table.folder("ledger", LEDGER_SCHEMA).write([ledger.where("batch", batches).rows])
     return sum(file.rows for file in written) if table.commit(written + merged, only_if=still_unmerged) else None
+
+
+def _recent_from(config: Config, new: Sequence[DataFile], stored: Sequence[DataFile]) -> int | None:
+    """A daily refresh reads every file that reaches past its last cutoff. So a first load keeps its last days apart."""
+    if size_of(new) < max(size_of(stored), compaction.MIN_BUCKET_BYTES):
+        return None
+    now = datetime.now(UTC)
+    newest = min(now, max(from_micros(file.last_at) if file.last_at else now for file in new))
+    return to_micros(newest - config.model.lag - timedelta(days=1))
 
 
 def _compact(spark: Spark, config: Config, warehouse: Warehouse) -> None:
     table = warehouse.timelines.table
     for tier in compaction.crowded_tiers(table.snapshot().of("event"), compaction.MAX_OVERLAP, config.storage.buckets):
         pinned = warehouse.timelines.pin()
-        merged = merge_files(spark, config, warehouse, tier, RowFilter(pinned.withdrawn, pinned.erasures))
+        merged = merge_files(spark, config, warehouse, tier, RowFilter(pinned.ledger.withdrawn, pinned.stored_erasures))
         table.replace(tier, merged)  # if it loses, another job has compacted them
     for with_ledger in (warehouse.events.table, table):
         compaction.join_crowded(with_ledger, "ledger", LEDGER_SCHEMA)
 
 
-def _merge_bucket(folder: Folder, keep: RowFilter, bucket: compaction.Bucket) -> list[DataFile]:
-    files, ranges = bucket
-    chunks = scan((files, COPY_SCHEMA), ranges=ranges, chunk_rows=CHUNK_ROWS)
-    # Copies from different deliveries stay apart, since either may be withdrawn later.
-    return folder.write(in_timeline_order(earliest_copies(keep(copies), within="delivery")) for (copies,) in chunks)
+def _merge_bucket(
+    folder: Folder, keep: RowFilter, recent_from: int | None, bucket: compaction.Bucket
+) -> list[DataFile]:
+    (files, ranges), standing = bucket, keep.within(bucket[1])
+
+    def in_pieces(slot: slots.Ranges) -> Iterator[Chunk]:
+        return ([rows] for rows in read_each(files, COPY_SCHEMA, slot))
+
+    older, recent = FileWriter(folder), FileWriter(folder)
+    for (copies,) in scan((files, COPY_SCHEMA), ranges=ranges, chunk_rows=CHUNK_ROWS, read_large=in_pieces):
+        # Copies from different deliveries stay apart, since either may be withdrawn later.
+        rows = in_timeline_order(earliest_copies(standing(copies), within="delivery"))
+        if recent_from is not None:
+            is_recent = micros_of(pc.coalesce(rows["clicked_at"], rows["timestamp"])) >= recent_from
+            recent.add(rows.filter(is_recent))
+            rows = rows.filter(~is_recent)
+        older.add(rows)
+    return [*older.close(), *recent.close()]

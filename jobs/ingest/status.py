@@ -1,6 +1,5 @@
 """What `status` says of a source."""
 
-import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
@@ -93,13 +92,11 @@ def _arrivals(ledger: Ledger, name: str, is_table: bool) -> Collection[tuple[int
     That is when `ingest` read it, if it was a new file or had the newest events so far. A correction, a backfill or a
     table's rewrite of old rows shows only that the source was alive at the time of its events.
     """
-    entries = (json.loads(entry) for entry in ledger.rows["entry"].to_pylist())
-    ingested = {entry["id"] for entry in entries if entry["state"] == "landed" and not entry["backfilled_at"]}
     arrivals, seen, newest_event = [], set(), 0
     for old in (old for old in ledger if old.source == name and old.rows and old.state != "refused"):
         last_event = old.last_event_at or 0
         is_news = last_event > newest_event or not (is_table or old.file in seen)
-        if time := old.read_at if is_news and old.id in ingested else min(old.read_at, last_event):
+        if time := old.read_at if is_news and old.id in ledger.ingested else min(old.read_at, last_event):
             arrivals.append((time, old.file))
         seen.add(old.file)
         newest_event = max(newest_event, last_event)

@@ -1,6 +1,7 @@
 """`audit`: is what the ranker reads what the plain model makes of the timelines?"""
 
 import random
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,10 +16,11 @@ from longhist.jobs.refresh.cutoffs import served_versions
 from longhist.jobs.refresh.triage import fingerprints, histories_at
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.parquet import scan
+from longhist.jobs.warehouse.timelines import PinnedTimelines
 from longhist.jobs.warehouse.vectors import HEADER_SCHEMA, current
 from longhist.model.fast.agreement import MIN_COSINE, cosines, matches
 from longhist.model.inference.encoding import BatchEncoder
-from longhist.model.inputs.history import to_micros
+from longhist.model.inputs.history import Timelines, to_micros
 
 # Channels are centred and scaled over this many users, however few are checked.
 REFERENCE_USERS = 64
@@ -68,6 +70,15 @@ def _sample(warehouse: Warehouse, version: str, count: int) -> list[str]:
     return users
 
 
+def _timelines_of(pinned: PinnedTimelines, held: dict[str, Record]) -> Timelines:
+    """Each is read for the cutoff of its record, since a bot's is not read whole."""
+    by_cutoff = defaultdict(list)
+    for user, record in held.items():
+        by_cutoff[to_micros(record.cutoff)].append(user)
+    events = [pinned.of([]).events, *(pinned.of(users, cutoff).events for cutoff, users in by_cutoff.items())]
+    return Timelines.from_events(pa.concat_tables(events)).including(pa.array(held, pa.string()))
+
+
 def _audit_version(
     warehouse: Warehouse,
     writer: StoreWriter,
@@ -85,7 +96,7 @@ def _audit_version(
     report.missing += len(sample[:count]) - len(held)
 
     pinned = warehouse.timelines.pin()
-    timelines = pinned.of(list(held)).including(pa.array(held, pa.string()))
+    timelines = _timelines_of(pinned, held)
     records = [held[user] for user in timelines.users.to_pylist()]
     cutoffs = np.array([to_micros(record.cutoff) for record in records], np.int64)
     manifest = warehouse.models.manifest(version)

@@ -73,9 +73,9 @@ def rehearse(config: Config, warehouse: Warehouse, scope: Scope) -> BackfillRepo
     events, pinned = warehouse.events.table.snapshot(), warehouse.timelines.pin()
     ledger = ledger_of(events)
     with Spark(config) as spark:
-        correction = correct(spark, config, warehouse, ledger, scope)
+        correction = correct(spark, config, warehouse, ledger.read(), scope)
     withdrawn = pa.concat_arrays([ledger.withdrawn, pa.array([old.id for old in correction.withdrawn], pa.int64())])
-    old_files = pinned.files + unmerged(events, ledger, pinned.ledger)[1]
+    old_files = pinned.files + unmerged(events, pinned.ledger)[1]
     new_files = [file for file in correction.staged.written if file.partition == "event"]
     added = dropped = users = 0
     for old, new in (

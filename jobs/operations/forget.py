@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from longhist.featurestore import RedisUnavailableError, StoreError, canonical_user
@@ -19,8 +18,8 @@ from longhist.jobs.ingest.merge import unmerged
 from longhist.jobs.redis_connection import announce, connect
 from longhist.jobs.redis_origin import DivergedError
 from longhist.jobs.warehouse import Warehouse, slots
-from longhist.jobs.warehouse.events import COPY_SCHEMA, ledger_of
-from longhist.jobs.warehouse.parquet import scan
+from longhist.jobs.warehouse.events import copy_columns
+from longhist.jobs.warehouse.parquet import read_each
 
 WEEK = timedelta(weeks=1)
 BEYOND_REACH = ["the raw logs", "exports and prediction files", "what trained weights have learned", "Redis's backups"]
@@ -74,10 +73,9 @@ def spellings(text: str) -> list[str]:
 def users_with_data(warehouse: Warehouse, users: Collection[str]) -> set[str]:
     """Those who have rows on disk, merged or not, and hidden by an earlier erasure or not."""
     events, timelines = warehouse.events.table.snapshot(), warehouse.timelines.pin()
-    files = timelines.files + unmerged(events, ledger_of(events), timelines.ledger)[1]
-    columns = pa.schema(map(COPY_SCHEMA.field, ("slot", "user")))
-    chunks = scan((files, columns), ranges=slots.around(users))
-    return {user for (rows,) in chunks for user in pc.unique(rows["user"]).to_pylist()}.intersection(users)
+    files = timelines.files + unmerged(events, timelines.ledger)[1]
+    pieces = read_each(files, copy_columns("user"), slots.around(users))
+    return {user for rows in pieces for user in pc.unique(rows["user"]).to_pylist()}.intersection(users)
 
 
 def read_users(file: str) -> list[str]:

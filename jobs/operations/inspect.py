@@ -67,11 +67,12 @@ def inspect(config: Config, warehouse: Warehouse, given: str, cutoff: datetime |
     rollout = warehouse.rollout.state()
     lag = warehouse.models.manifest(rollout.live).lag if rollout.live else config.model.lag
     cutoff = cutoff or datetime.now(UTC) - lag
-    timeline = warehouse.timelines.pin().of([user])
+    pinned = warehouse.timelines.pin()
+    history, timeline = pinned.of([user], to_micros(cutoff)).before(to_micros(cutoff)), pinned.of([user])
     return InspectReport(
         user,
         cutoff,
-        _as_logged(timeline.before(to_micros(cutoff))),
+        _as_logged(history),
         _as_logged(timeline.keep(timeline.times >= to_micros(cutoff))),
         [
             VersionVectors(
@@ -105,8 +106,9 @@ def _line(event: dict[str, Any]) -> str:
 
 
 def _in_warehouse(warehouse: Warehouse, version: str, user: str) -> StoredVector | None:
-    for (rows,) in scan((warehouse.vectors.files(version, NEVER), VECTOR_SCHEMA), ranges=slots.around([user])):
-        for row in current(rows.filter(pc.field("user") == user), warehouse.erasures.load()).to_pylist():
+    slot = slots.around([user])
+    for (rows,) in scan((warehouse.vectors.files(version, NEVER), VECTOR_SCHEMA), ranges=slot):
+        for row in current(rows.filter(pc.field("user") == user), warehouse.erasures.load(slot)).to_pylist():
             vector = row["vector"] and np.frombuffer(row["vector"], "<f2").tolist()
             return StoredVector(row["cutoff"], row["last_event_at"], row["timelines_version"], vector)
     return None

@@ -4,31 +4,27 @@ from collections.abc import Iterator
 from datetime import datetime
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from longhist.jobs import storage
 from longhist.jobs.config import Config
 from longhist.jobs.errors import JobError
 from longhist.jobs.operations.forget import purge_time
 from longhist.jobs.warehouse import Warehouse, slots
-from longhist.jobs.warehouse.erasures import Erasures
-from longhist.jobs.warehouse.parquet import DataFile, scan
+from longhist.jobs.warehouse.parquet import DataFile, read_each
 from longhist.jobs.warehouse.table import Table
 from longhist.model.inputs.history import TIME
 
 
 def count_overdue_erasures(config: Config, warehouse: Warehouse, now: datetime) -> int:
     """Files are read only for erasures that upkeep has not recorded as done, which is none when all is well."""
-    due = warehouse.erasures.load().rows.filter(pc.field("erased_at") <= now - purge_time(config))
-    if done_until := warehouse.purges.bytes_gone_until():
-        due = due.filter(pc.field("erased_at") > done_until)
-    if not len(due):
+    erasures = warehouse.erasures.stored().between(warehouse.purges.bytes_gone_until(), now - purge_time(config))
+    if not len(erasures.requests):
         return 0
-    erasures, users = Erasures(due), set()
+    users = set()
     for file, time in _files_with_users(warehouse):
         columns = pa.schema({"slot": pa.int64(), "user": pa.string(), time: TIME})
         try:
-            for (rows,) in scan(([file], columns), ranges=erasures.ranges):
+            for rows in read_each([file], columns, erasures.ranges):
                 users.update(rows["user"].filter(erasures.cover(rows, time)).to_pylist())
         except JobError:  # still being written, or deleted since it was listed
             continue

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from longhist.featurestore import Incident, Kind, Record, StoreWriter, digest
 from longhist.jobs.config import Config
-from longhist.jobs.warehouse.erasures import Erasures
+from longhist.jobs.warehouse.erasures import StoredErasures
 from longhist.jobs.warehouse.rollout import Rollout
 
 ERASURES_CHECKED = 2_000  # the newest, since those are what a snapshot or a failover loses
@@ -58,7 +58,7 @@ def compare_version(
     return found
 
 
-def disagreements(writer: StoreWriter, rollout: Rollout, erasures: Erasures) -> Iterator[str]:
+def disagreements(writer: StoreWriter, rollout: Rollout, erasures: StoredErasures) -> Iterator[str]:
     """On what is served, and on who is forgotten. The warehouse was read first, so Redis may be ahead of it."""
     if (state := writer.state()) is None:
         return
@@ -67,7 +67,7 @@ def disagreements(writer: StoreWriter, rollout: Rollout, erasures: Erasures) -> 
             f"Redis serves {_listed(state.served, state.live)}, "
             f"but the warehouse serves {_listed(rollout.served, rollout.live)}. {PUBLISH}"
         )
-    newest = erasures.rows.sort_by([("erased_at", "descending")])[:ERASURES_CHECKED]
+    newest = erasures.newest(ERASURES_CHECKED).rows
     digests, times = newest["digest"].to_pylist(), newest["erased_at"].to_pylist()
     served = {
         user

@@ -18,9 +18,7 @@ from longhist.jobs.redis_connection import connect
 from longhist.jobs.redis_origin import DivergedError
 from longhist.jobs.refresh.triage import histories_at
 from longhist.jobs.warehouse import Warehouse, slots
-from longhist.jobs.warehouse.events import COPY_SCHEMA
-from longhist.jobs.warehouse.parquet import scan
-from longhist.jobs.warehouse.timelines import PinnedTimelines, standing
+from longhist.jobs.warehouse.timelines import PinnedTimelines
 from longhist.jobs.warehouse.vectors import HEADER_SCHEMA, current
 from longhist.model.inputs.history import count_unlinked_clicks, micros_of, to_micros
 
@@ -62,14 +60,14 @@ class StatusReport:
 def status(config: Config, warehouse: Warehouse) -> StatusReport:
     now, ledger, pinned = datetime.now(UTC), warehouse.events.ledger(), warehouse.timelines.pin()
     share = min(1.0, SAMPLED_ROWS / max(pinned.rows, 1))
-    sample = [(0, round(slots.SLOTS * share))]
+    sample = pinned.within([(0, round(slots.SLOTS * share))])
     rollout = warehouse.rollout.state()
-    models = {version: _model(config, warehouse, pinned, version, sample, now) for version in rollout.served}
+    models = {version: _model(config, warehouse, sample, share, version, now) for version in rollout.served}
     report = StatusReport(
         sources={name: source_status(config, ledger, name) for name in config.sources},
         models={version: model for version, (model, _) in models.items()},
         sampled_share=share,
-        clicks_without_impression=round(_stray_clicks(pinned, sample) / share),
+        clicks_without_impression=round(_stray_clicks(sample) / share),
         live=rollout.live,
         overdue_erasures=count_overdue_erasures(config, warehouse, now),
     )
@@ -78,7 +76,7 @@ def status(config: Config, warehouse: Warehouse) -> StatusReport:
     if warehouse.rollout.table.snapshot().version >= 0:  # else no job has ever reached Redis
         try:
             with connect(config, warehouse, patient=False) as writer:
-                report.failures += disagreements(writer, rollout, pinned.erasures)
+                report.failures += disagreements(writer, rollout, pinned.stored_erasures)
                 _ask_redis(config, writer, report, {version: rows for version, (_, rows) in models.items()}, now)
         except (DivergedError, StoreError) as error:
             report.failures.append(str(error))
@@ -86,7 +84,7 @@ def status(config: Config, warehouse: Warehouse) -> StatusReport:
 
 
 def _model(
-    config: Config, warehouse: Warehouse, pinned: PinnedTimelines, version: str, sample: slots.Ranges, now: datetime
+    config: Config, warehouse: Warehouse, sample: PinnedTimelines, share: float, version: str, now: datetime
 ) -> tuple[ModelStatus, pa.Table]:
     """Its state in the warehouse, and some of the rows that Redis should hold."""
     manifest = warehouse.models.manifest(version)
@@ -96,13 +94,14 @@ def _model(
         unknown_surfaces=sorted(config.surfaces.keys() - manifest.surfaces.keys()),
     )
     files, users, held = warehouse.vectors.table.snapshot().of(version), 0, [HEADER_SCHEMA.empty_table()]
-    for copies, rows in scan((pinned.files, COPY_SCHEMA), (files, HEADER_SCHEMA), ranges=sample):
-        histories = histories_at(pinned.resolve(copies), to_micros(now - manifest.lag), manifest)
+    cutoff = to_micros(now - manifest.lag)
+    for copies, rows in sample.copies((files, HEADER_SCHEMA), before=cutoff):
+        histories = histories_at(sample.resolve(copies), cutoff, manifest)
         expected = histories.users.filter(histories.lengths > 0)
         users += len(expected)
-        held.append(current(rows, pinned.erasures).filter(pc.field("user").isin(expected)))
+        held.append(current(rows, sample.erasures).filter(pc.field("user").isin(expected)))
     vectors = pa.concat_tables(held).filter(pc.field("state") != "empty")
-    model.users = round(users * slots.SLOTS / sample[0][1])
+    model.users = round(users / share)
     model.coverage = round(len(vectors) / users, 4) if users else None
     if len(vectors):
         ages, since = ((to_micros(now) - micros_of(vectors[name])) / 86_400e6 for name in ("cutoff", "written_at"))
@@ -112,10 +111,10 @@ def _model(
     return model, vectors[:REDIS_SAMPLE]
 
 
-def _stray_clicks(pinned: PinnedTimelines, sample: slots.Ranges) -> int:
+def _stray_clicks(sample: PinnedTimelines) -> int:
     return sum(
-        count_unlinked_clicks(standing(copies, pinned.ledger.withdrawn, pinned.erasures), pinned.ads_surfaces)
-        for (copies,) in scan((pinned.files, COPY_SCHEMA), ranges=sample)
+        count_unlinked_clicks(sample.standing(copies), sample.ads_surfaces)
+        for (copies,) in sample.copies(large="skip")
         if copies["impression_id"].null_count < len(copies)
     )
 

@@ -113,11 +113,11 @@ def _swap(report: UpkeepReport, table: Table, prepare: Callable[[], Rewrite]) ->
 
 def _compact_timelines(spark: Spark, config: Config, warehouse: Warehouse, not_before: int | None) -> Rewrite:
     pinned = warehouse.timelines.pin()
-    keep = RowFilter(pinned.withdrawn, pinned.erasures, not_before)
+    keep = RowFilter(pinned.ledger.withdrawn, pinned.stored_erasures, not_before)
     # A file without its span of time is read by every daily refresh, so those of release 0.1.0 are rewritten once.
     merged = {file for file in pinned.files if file.last_at is None}
     merged.update(*compaction.crowded_tiers(pinned.files, overlap=2, count=config.storage.buckets))
-    filtered = _filter_files(spark, [file for file in pinned.files if file not in merged], keep.alters, keep)
+    filtered = _filter_files(spark, [file for file in pinned.files if file not in merged], keep.apply)
     return Rewrite(
         [*merged, *filtered.old], [*merge_files(spark, config, warehouse, list(merged), keep), *filtered.new]
     )
@@ -125,16 +125,16 @@ def _compact_timelines(spark: Spark, config: Config, warehouse: Warehouse, not_b
 
 def _scrub_events(spark: Spark, warehouse: Warehouse, not_before: int | None) -> Rewrite:
     """Withdrawn deliveries stay here: this table is the record of what arrived."""
-    snapshot, erasures = warehouse.events.table.snapshot(), warehouse.erasures.load()
-    keep, scrub = RowFilter(pa.array([], pa.int64()), erasures, not_before), functools.partial(_scrub_rejects, erasures)
+    snapshot, erasures = warehouse.events.table.snapshot(), warehouse.erasures.stored()
+    keep = RowFilter(pa.array([], pa.int64()), erasures, not_before)
 
-    def needs_scrubbing(file: DataFile) -> bool:
-        with file.open() as source:
-            batches = source.iter_batches(columns=["slot", "user", "value"])
-            return any(not scrub(rows).equals(rows) for rows in map(pa.table, batches))
+    def scrubbed(file: DataFile) -> list[DataFile]:
+        scrub = functools.partial(_scrub_rejects, erasures.load(file.ranges))
+        is_clean = all(scrub(rows).equals(rows) for rows in file.row_groups(["slot", "user", "value"]))
+        return [file] if is_clean else rewrite(file, scrub)
 
-    events = _filter_files(spark, snapshot.of("event") if erasures.rows or not_before else [], keep.alters, keep)
-    rejects = _filter_files(spark, snapshot.of("reject") if erasures.rows else [], needs_scrubbing, scrub)
+    events = _filter_files(spark, snapshot.of("event") if erasures.files or not_before else [], keep.apply)
+    rejects = _filter_files(spark, snapshot.of("reject") if erasures.files else [], scrubbed)
     return Rewrite([*events.old, *rejects.old], [*events.new, *rejects.new], alters_rows=True)
 
 
@@ -145,17 +145,15 @@ def _scrub_rejects(erasures: Erasures, rejects: pa.Table) -> pa.Table:
     return rejects.set_column(rejects.column_names.index("value"), "value", values)
 
 
-def _filter_files(
-    spark: Spark, files: Sequence[DataFile], alters: Callable[[DataFile], bool], change: Callable[[pa.Table], pa.Table]
-) -> Rewrite:
-    """A changed copy of each file that `change` alters."""
-    copies = spark.map(lambda file: rewrite(file, change) if alters(file) else [file], files, size_of(files))
+def _filter_files(spark: Spark, files: Sequence[DataFile], filtered: Callable[[DataFile], list[DataFile]]) -> Rewrite:
+    """`filtered` gives a changed copy of a file, or the file itself."""
+    copies = spark.map(filtered, files, size_of(files))
     changed = {file: copy for file, copy in zip(files, copies, strict=True) if copy != [file]}
     return Rewrite(list(changed), [file for copy in changed.values() for file in copy])
 
 
 def _prune_vectors(spark: Spark, config: Config, warehouse: Warehouse, version: str) -> Rewrite:
-    files, erasures = warehouse.vectors.table.snapshot().of(version), warehouse.erasures.load()
+    files, erasures = warehouse.vectors.table.snapshot().of(version), warehouse.erasures.stored()
     buckets, size = compaction.buckets(files, config.storage.buckets), size_of(files)
     chosen = pruning.worth_pruning(files, spark.map(functools.partial(pruning.file_usage, erasures), buckets, size))
     lapsed = datetime.now(UTC) - config.redis.expiry

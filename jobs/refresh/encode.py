@@ -83,7 +83,7 @@ def encode(
     report, encoders = EncodeReport(), Encoders(config, warehouse, device)
     for version in run.cutoffs:
         to_read = ranges
-        if screen := screen_for(config, warehouse, run, version, ranges):
+        if screen := screen_for(config, warehouse, run, version):
             screened = screen(ranges)
             report.unchanged += screened.unchanged
             report.waiting += screened.waiting

@@ -30,7 +30,7 @@ class PlanReport:
 def plan(spark: Spark, config: Config, warehouse: Warehouse, run: Run, users: list[str] | None = None) -> PlanReport:
     """For everyone, or only for `users`. It settles those who need no encoding, so an idle shard never starts."""
     counts, count = EncodeReport(), config.encode.shards
-    rows = warehouse.timelines.pin(run.timelines_version, ranges=[]).rows
+    rows = warehouse.timelines.pin(run.timelines_version).rows
     if users is None:
         to_read = {
             version: _screen(spark, screen_for(config, warehouse, run, version), counts) for version in run.cutoffs

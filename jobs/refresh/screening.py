@@ -17,10 +17,9 @@ from numpy.typing import NDArray
 from longhist.jobs.config import Config
 from longhist.jobs.refresh.cutoffs import Run, stored_vectors
 from longhist.jobs.warehouse import Warehouse, slots
-from longhist.jobs.warehouse.erasures import Erasures
+from longhist.jobs.warehouse.erasures import Erasures, StoredErasures
 from longhist.jobs.warehouse.events import copy_columns
-from longhist.jobs.warehouse.ledger import Ledger
-from longhist.jobs.warehouse.parquet import DataFile, FileWriter, scan
+from longhist.jobs.warehouse.parquet import Chunk, DataFile, FileWriter, scan
 from longhist.jobs.warehouse.refreshes import FinishedRefresh
 from longhist.jobs.warehouse.vectors import HEADER_SCHEMA, VectorsTable, current
 from longhist.model.inputs.history import HOUR, TIME, Ints, micros_of
@@ -47,7 +46,7 @@ class Screen:
     model_version: str
     last: FinishedRefresh
     vectors: VectorsTable
-    erasures: Erasures
+    erasures: StoredErasures
     idle_before: int | None
     stored: list[DataFile]  # of `vectors`
     recent: list[DataFile]  # of `timelines`, with an event or a click since the last cutoff
@@ -68,10 +67,15 @@ class Screen:
         """It stages the renewals."""
         found, renewals = Screened(), FileWriter(self.vectors.folder(self.model_version, self.cutoff))
         sides = (self.stored, HEADER_SCHEMA), (self.recent, RECENT_COLUMNS), (self.delivered, DELIVERED_COLUMNS)
-        to_read = [found.to_read]
-        for stored, recent, delivered in scan(*sides, ranges=ranges):
-            stored = current(stored, self.erasures)
-            slots_to_read, is_waiting = self._sort_out(stored, recent, delivered)
+        to_read, erasures = [found.to_read], self.erasures.load(ranges)
+
+        def leave_to_triage(slot: slots.Ranges) -> list[Chunk]:
+            to_read.append(slots.as_array(slot)[:, 0])
+            return []
+
+        for stored, recent, delivered in scan(*sides, ranges=ranges, read_large=leave_to_triage):
+            stored = current(stored, erasures)
+            slots_to_read, is_waiting = self._sort_out(stored, recent, delivered, erasures)
             # Users who share a slot are read together.
             is_settled = ~np.isin(stored["slot"], slots_to_read) & _has_vector(stored)
             renewals.add(self._renewals(stored.filter(is_settled & ~is_waiting)))
@@ -82,7 +86,9 @@ class Screen:
         found.to_read = np.concatenate(to_read)
         return found
 
-    def _sort_out(self, stored: pa.Table, recent: pa.Table, delivered: pa.Table) -> tuple[Ints, NDArray[np.bool_]]:
+    def _sort_out(
+        self, stored: pa.Table, recent: pa.Table, delivered: pa.Table, erasures: Erasures
+    ) -> tuple[Ints, NDArray[np.bool_]]:
         """The slots of the users who may be due, and for each `stored` user whether they have browsed since."""
         last, version = self.last, self.run.timelines_version
         aged, clicks = self._aged(recent)
@@ -98,7 +104,7 @@ class Screen:
         is_unaccounted = (versions > version) | ((cutoffs >= last.cutoff) & (versions < last.timelines_version))
         is_unaccounted |= (cutoffs > last.cutoff) & (has_aged_rows | _among(stored, delivered))
         # A forgotten user has a vector if they came back, or if it was written before the erasure could be read.
-        may_be_due = (is_waiting & self.run.full) | self.erasures.cover(stored, time=None)
+        may_be_due = (is_waiting & self.run.full) | erasures.cover(stored, time=None)
         if self.idle_before is not None:
             may_be_due |= micros_of(stored["last_event_at"]) < self.idle_before
 
@@ -133,29 +139,27 @@ class Screen:
         return pa.table({name: stored[name] for name in stored.column_names} | columns)
 
 
-def screen_for(
-    config: Config, warehouse: Warehouse, run: Run, version: str, ranges: slots.Ranges = slots.ALL
-) -> Screen | None:
+def screen_for(config: Config, warehouse: Warehouse, run: Run, version: str) -> Screen | None:
     """None if every timeline has to be read. So it is in the weekly run, where most users are due."""
     last, cutoff = warehouse.refreshes.last(version), run.cutoffs[version]
     if last is None or last.settings != _settings(config) or (run.full and not last.full):
         return None
-    pinned = warehouse.timelines.pin(run.timelines_version, ranges)
+    pinned = warehouse.timelines.pin(run.timelines_version)
     follows_last = cutoff >= last.cutoff and pinned.version >= last.timelines_version
-    if not follows_last or not set(last.batches) <= set(_batches(pinned.ledger)):
+    if not follows_last or not pinned.ledger.batches.issuperset(last.batches):
         return None
 
-    entries, active_within = pinned.ledger.rows, config.redis.active_within
+    entries, active_within = pinned.ledger.index, config.redis.active_within
     is_new = pc.invert(pc.is_in(entries["batch"], pa.array(last.batches, pa.string())))
     changed = pc.unique(entries["delivery"].filter(is_new))
-    their_entries = Ledger(entries.filter(pc.is_in(entries["delivery"], changed)))
-    their_batches = set(_batches(their_entries))
+    their_entries = pinned.ledger.where("delivery", changed)
+    their_batches = set(their_entries.rows["batch"].to_pylist())
     return Screen(
         run,
         version,
         last,
         warehouse.vectors,
-        pinned.erasures,
+        pinned.stored_erasures,
         idle_before=None if active_within is None else cutoff - active_within // timedelta(microseconds=1),
         stored=stored_vectors(warehouse, run, version),
         recent=[
@@ -165,13 +169,13 @@ def screen_for(
         ],
         delivered=[file for file in warehouse.events.table.snapshot().of("event") if file.label in their_batches],
         changed=changed,
-        backfilled=pa.array(their_entries.backfilled_at, pa.int64()),
+        backfilled=pa.array([each.id for each in their_entries if each.backfilled_at], pa.int64()),
     )
 
 
 def record_finished(config: Config, warehouse: Warehouse, run: Run) -> None:
     """To be called once every user's row for `run` is staged."""
-    batches = _batches(warehouse.timelines.pin(run.timelines_version, ranges=[]).ledger)
+    batches = sorted(warehouse.timelines.pin(run.timelines_version).ledger.batches)
     for version, cutoff in run.cutoffs.items():
         refresh = FinishedRefresh(cutoff, run.timelines_version, run.full, run.started_at, batches, _settings(config))
         warehouse.refreshes.record(version, refresh)
@@ -179,10 +183,6 @@ def record_finished(config: Config, warehouse: Warehouse, run: Run) -> None:
 
 def _settings(config: Config) -> str:
     return json.dumps([sorted(config.ads_surfaces), config.redis.active_within], default=str)
-
-
-def _batches(ledger: Ledger) -> list[str]:
-    return sorted(pc.unique(ledger.rows["batch"]).to_pylist())
 
 
 def _has_vector(stored: pa.Table) -> NDArray[np.bool_]:

@@ -12,8 +12,6 @@ from numpy.typing import NDArray
 from longhist.jobs.config import Config
 from longhist.jobs.refresh.cutoffs import Run, stored_vectors
 from longhist.jobs.warehouse import Warehouse, slots
-from longhist.jobs.warehouse.events import COPY_SCHEMA
-from longhist.jobs.warehouse.parquet import scan
 from longhist.jobs.warehouse.timelines import PinnedTimelines
 from longhist.jobs.warehouse.vectors import HEADER_SCHEMA, current
 from longhist.model.inputs.history import TIME, Ints, Timelines
@@ -40,10 +38,10 @@ def triage(
     ranges: slots.Ranges = slots.ALL,
     users: Collection[str] | None = None,
 ) -> Iterator[Triage]:
-    pinned, stored = warehouse.timelines.pin(run.timelines_version, ranges), stored_vectors(warehouse, run, version)
-    manifest = warehouse.models.manifest(version)
+    pinned = warehouse.timelines.pin(run.timelines_version).within(ranges)
+    stored, manifest = stored_vectors(warehouse, run, version), warehouse.models.manifest(version)
     policy = _Policy(pinned, manifest, run.cutoffs[version], run.full, config.redis.active_within)
-    for chunk in scan((pinned.files, COPY_SCHEMA), (stored, HEADER_SCHEMA), ranges=ranges):
+    for chunk in pinned.copies((stored, HEADER_SCHEMA), before=policy.cutoff):
         if users is not None:
             chunk = [rows.filter(pc.is_in(rows["user"], pa.array(users, pa.string()))) for rows in chunk]
         yield policy.apply(chunk[0], current(chunk[1], pinned.erasures))

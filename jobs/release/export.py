@@ -12,8 +12,8 @@ import pyarrow.compute as pc
 from longhist.jobs.config import Config
 from longhist.jobs.errors import JobError, UsageError
 from longhist.jobs.warehouse import Warehouse, slots
-from longhist.jobs.warehouse.events import COPY_SCHEMA
-from longhist.jobs.warehouse.parquet import scan
+from longhist.jobs.warehouse.events import copy_columns
+from longhist.jobs.warehouse.parquet import read_each
 from longhist.model import weights
 from longhist.model.inference.catalog import CATALOG_FILE, CATALOG_SCHEMA
 from longhist.model.manifest import MANIFEST_FILE
@@ -97,9 +97,12 @@ def _catalog(config: Config, warehouse: Warehouse) -> pa.Table:
 def _surfaces(warehouse: Warehouse) -> dict[str, set[str]]:
     pinned, found = warehouse.timelines.pin(), defaultdict(set)
     sample = slots.split(1 + pinned.rows // SAMPLED_ROWS)[0]
-    for (rows,) in scan(
-        (pinned.files, pa.schema(map(COPY_SCHEMA.field, ("slot", "delivery", "surface")))), ranges=sample
-    ):
-        for pair in rows.drop_null().group_by(["delivery", "surface"]).aggregate([]).to_pylist():
-            found[pinned.ledger.deliveries[pair["delivery"]].source].add(pair["surface"])
+    pairs = {
+        (pair["delivery"], pair["surface"])
+        for rows in read_each(pinned.files, copy_columns("delivery", "surface"), sample)
+        for pair in rows.drop_null().group_by(["delivery", "surface"]).aggregate([]).to_pylist()
+    }
+    deliveries = pinned.ledger.where("delivery", {delivery for delivery, _ in pairs}).deliveries
+    for delivery, surface in pairs:
+        found[deliveries[delivery].source].add(surface)
     return found

@@ -2,15 +2,14 @@
 
 from datetime import UTC, datetime
 
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from longhist.featurestore import Record, StoreWriter, bytes_per_record, digest
 from longhist.jobs.config import Config
 from longhist.jobs.refresh.seed import bytes_needed
 from longhist.jobs.warehouse import Warehouse, slots
-from longhist.jobs.warehouse.events import COPY_SCHEMA
-from longhist.jobs.warehouse.parquet import scan
+from longhist.jobs.warehouse.events import copy_columns
+from longhist.jobs.warehouse.parquet import read_each
 from longhist.model.manifest import Manifest
 
 SAMPLED_ROWS = 2_000_000
@@ -43,7 +42,6 @@ def _users_with_a_vector(config: Config, warehouse: Warehouse, cutoff: datetime)
     if config.redis.active_within is not None:
         counted &= timestamp >= cutoff - config.redis.active_within
     parts = 1 + pinned.rows // SAMPLED_ROWS
-    columns = pa.schema(map(COPY_SCHEMA.field, ("slot", "user", "timestamp")))
-    chunks = scan((pinned.files, columns), ranges=[(0, slots.SLOTS // parts)])
-    users = [user for (rows,) in chunks for user in rows.filter(counted)["user"].unique().to_pylist()]
+    pieces = read_each(pinned.files, copy_columns("user", "timestamp"), [(0, slots.SLOTS // parts)])
+    users = list(dict.fromkeys(user for rows in pieces for user in rows.filter(counted)["user"].unique().to_pylist()))
     return users, len(users) * parts

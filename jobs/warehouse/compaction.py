@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from longhist.jobs.warehouse import slots
-from longhist.jobs.warehouse.parquet import DataFile, read_all, size_of
+from longhist.jobs.warehouse.parquet import DataFile, scan, size_of
 from longhist.jobs.warehouse.table import Table
 
 SMALL_FILE_BYTES = 1 << 20  # all files below this are one tier
@@ -56,8 +56,11 @@ def crowded_tiers(files: Sequence[DataFile], overlap: int, count: int | None = N
 
 
 def join(table: Table, files: Sequence[DataFile], schema: pa.Schema) -> list[DataFile]:
-    """The rows of some files of a ledger or of the erasures, which fit in memory, as one file."""
-    return table.folder(files[0].partition, schema).write([read_all(files, schema).sort_by(schema.names[0])])
+    """Some files of a ledger or of the erasures, as one. A ledger has no slots, and keeps each batch together."""
+    folder = table.folder(files[0].partition, schema)
+    if "slot" in schema.names:
+        return folder.write(rows.sort_by("slot") for (rows,) in scan((files, schema)))
+    return folder.write(rows for file in files for rows in file.row_groups(schema.names))
 
 
 def join_crowded(table: Table, partition: str, schema: pa.Schema) -> None:

@@ -1,6 +1,6 @@
 """`erasures`: who asked to be forgotten, as a hash, and when. Every reader and writer applies them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from longhist.featurestore import digest
 from longhist.jobs.warehouse import compaction, slots
-from longhist.jobs.warehouse.parquet import scan
+from longhist.jobs.warehouse.parquet import DataFile, read_each
 from longhist.jobs.warehouse.table import Table, columns
 from longhist.model.inputs.history import TIME, micros_of
 
@@ -21,12 +21,18 @@ ERASURE_SCHEMA = pa.schema({"slot": pa.int64(), "digest": pa.binary(), "erased_a
 
 @dataclass(frozen=True)
 class Erasures:
-    rows: pa.Table  # each user's latest
+    requests: pa.Table  # a user may have several
+
+    @cached_property
+    def rows(self) -> pa.Table:
+        """Each user's latest, newest first."""
+        rows = self.requests.sort_by([("erased_at", "descending")])
+        return rows.take(pc.index_in(pc.unique(rows["digest"]), rows["digest"]))
 
     @cached_property
     def ranges(self) -> slots.Ranges:
         """Where forgotten users' rows can be."""
-        return slots.only(self.rows["slot"])
+        return slots.only(self.requests["slot"])
 
     def cover(self, rows: pa.Table, time: str | None = "timestamp") -> NDArray[np.bool_]:
         """Which rows belong to a forgotten user, and have no `time` that is later than the erasure."""
@@ -34,7 +40,8 @@ class Erasures:
         if len(suspects := np.flatnonzero(slots.overlap(self.ranges, slot, slot))):
             users = pc.fill_null(rows["user"].take(suspects), "").combine_chunks().dictionary_encode()
             digests = pa.array(map(digest, users.dictionary.to_pylist()), pa.binary())
-            erased_at = self.rows["erased_at"].take(pc.index_in(digests, self.rows["digest"])).take(users.indices)
+            theirs = Erasures(self.requests.filter(pc.is_in(self.requests["digest"], digests))).rows
+            erased_at = theirs["erased_at"].take(pc.index_in(digests, theirs["digest"])).take(users.indices)
             times = rows[time].take(suspects) if time else erased_at
             covered[suspects] = np.asarray(pc.is_valid(erased_at)) & (micros_of(times) <= micros_of(erased_at))
         return covered
@@ -44,18 +51,46 @@ class Erasures:
         return rows.filter(~covered) if covered.any() else rows
 
 
+@dataclass(frozen=True)
+class StoredErasures:
+    """The table's files. Each task loads the erasures of its own users."""
+
+    files: Sequence[DataFile]
+
+    def load(self, ranges: slots.Ranges = slots.ALL) -> Erasures:
+        return _erasures_of(read_each(self.files, ERASURE_SCHEMA, ranges))
+
+    def between(self, after: datetime | None, until: datetime) -> Erasures:
+        wanted = pc.field("erased_at") <= until
+        if after:
+            wanted &= pc.field("erased_at") > after
+        return _erasures_of(rows.filter(wanted) for rows in read_each(self.files, ERASURE_SCHEMA))
+
+    def newest(self, count: int) -> Erasures:
+        kept = ERASURE_SCHEMA.empty_table()
+        for rows in read_each(self.files, ERASURE_SCHEMA):
+            rows = pa.concat_tables([kept, rows])
+            kept = rows.take(np.argsort(micros_of(rows["erased_at"]))[-count:])
+        return Erasures(kept)
+
+
 class ErasuresTable:
     def __init__(self, warehouse: str) -> None:
         self.table = Table(f"{warehouse}/erasures", "kind", columns(ERASURE_SCHEMA, partition_by="kind"))
 
+    def stored(self) -> StoredErasures:
+        return StoredErasures(self.table.snapshot().files)
+
     def load(self, ranges: slots.Ranges = slots.ALL) -> Erasures:
         """Those of the users in `ranges`."""
-        chunks = [rows for (rows,) in scan((self.table.snapshot().files, ERASURE_SCHEMA), ranges=ranges)]
-        rows = pa.concat_tables([ERASURE_SCHEMA.empty_table(), *chunks]).sort_by([("erased_at", "descending")])
-        return Erasures(rows.take(pc.index_in(pc.unique(rows["digest"]), rows["digest"])))
+        return self.stored().load(ranges)
 
     def add(self, users: Sequence[str], at: datetime) -> Erasures:
         rows = pa.table([slots.of(users), list(map(digest, users)), [at] * len(users)], schema=ERASURE_SCHEMA)
         self.table.commit(self.table.folder("erasure", ERASURE_SCHEMA).write([rows.sort_by("slot")]))
         compaction.join_crowded(self.table, "erasure", ERASURE_SCHEMA)
         return Erasures(rows)
+
+
+def _erasures_of(parts: Iterable[pa.Table]) -> Erasures:
+    return Erasures(pa.concat_tables([ERASURE_SCHEMA.empty_table(), *parts]))

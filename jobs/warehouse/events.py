@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA, Delivery, Ledger
-from longhist.jobs.warehouse.parquet import DataFile, read_all
+from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA, Delivery, Ledger, StoredLedger
+from longhist.jobs.warehouse.parquet import DataFile
 from longhist.jobs.warehouse.table import Snapshot, Table, columns
 from longhist.model.inputs.history import EVENT_SCHEMA
 
@@ -37,7 +37,7 @@ class EventsTable:
         self.table = Table(f"{warehouse}/events", "kind", schema)
 
     def ledger(self) -> Ledger:
-        return ledger_of(self.table.snapshot())
+        return ledger_of(self.table.snapshot()).read()
 
     def append(self, batch: str, files: Sequence[DataFile], deliveries: Sequence[Delivery]) -> None:
         """`files` are labelled with `batch`, which is how `merge` finds them."""
@@ -51,5 +51,5 @@ def copy_columns(*names: str) -> pa.Schema:
     return pa.schema(map(COPY_SCHEMA.field, ("slot", *names)))
 
 
-def ledger_of(snapshot: Snapshot) -> Ledger:
-    return Ledger(read_all(snapshot.of("ledger"), LEDGER_SCHEMA))
+def ledger_of(snapshot: Snapshot) -> StoredLedger:
+    return StoredLedger(snapshot.of("ledger"))

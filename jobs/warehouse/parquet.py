@@ -18,11 +18,15 @@ from longhist.model.inputs.history import HOUR, Ints
 
 CHUNK_ROWS = 1 << 17
 CHUNK_BYTES = 64 << 20
+LARGE_SLOT_ROWS = 1 << 17  # or CHUNK_BYTES
 # A row group is the least that can be read, so it is what reading one user costs.
 ROW_GROUP_ROWS = 1 << 13
 ROW_GROUP_BYTES = 2 << 20
 MAX_GROUPS_PER_READ = 4
 REPETITIVE = ["user", "surface", "page", "device", "position", "delivery", "item_id", "text", "file", "reason", "state"]
+
+Chunk = list[pa.Table]
+"""The rows of some slots, with one table for each side of a scan."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,10 @@ class DataFile:
         return self.path.partition("/")[0].partition("=")[2]
 
     @property
+    def ranges(self) -> slots.Ranges:
+        return [(self.first_slot, self.last_slot + 1)]
+
+    @property
     def label(self) -> str:
         return self.path.partition("/")[2].partition("-")[0]
 
@@ -65,6 +73,10 @@ class DataFile:
     def read(self, columns: Sequence[str]) -> pa.Table:
         with self.open() as source:
             return source.read(columns)
+
+    def row_groups(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        with self.open() as source:
+            yield from (source.read_row_group(group, columns) for group in range(source.num_row_groups))
 
 
 @dataclass(frozen=True)
@@ -135,13 +147,20 @@ class FileWriter:
                 write_statistics=["slot", "timestamp"],
                 write_page_checksum=True,
             )
-        groups = max(1, len(rows) // ROW_GROUP_ROWS, rows.nbytes // ROW_GROUP_BYTES)
-        self._writer.write_table(rows, row_group_size=-(-len(rows) // groups))
+        for group in _row_groups(rows):
+            self._writer.write_table(group)
 
 
 def read_all(files: Iterable[DataFile], schema: pa.Schema) -> pa.Table:
-    """For the small partitions: ledgers, erasures, rollouts."""
+    """For what is known to be small."""
     return pa.concat_tables([schema.empty_table(), *(file.read(schema.names) for file in files)])
+
+
+def read_each(files: Sequence[DataFile], schema: pa.Schema, ranges: slots.Ranges = slots.ALL) -> Iterator[pa.Table]:
+    """The rows in `ranges`, one file after another and a few row groups at a time. A slot may be split."""
+    ranges = slots.as_array(ranges)
+    for file in within(files, ranges):
+        yield from map(pa.table, _pieces(file, schema, ranges, CHUNK_ROWS))
 
 
 def size_of(files: Iterable[DataFile]) -> int:
@@ -156,11 +175,15 @@ def rewrite(file: DataFile, change: Callable[[pa.Table], pa.Table]) -> list[Data
 
 
 def scan(
-    *sides: tuple[Sequence[DataFile], pa.Schema], ranges: slots.Ranges = slots.ALL, chunk_rows: int = CHUNK_ROWS
-) -> Iterator[list[pa.Table]]:
-    """Chunks of whole slots in rising order, with one table for each side. Within a chunk, rows are in no order.
+    *sides: tuple[Sequence[DataFile], pa.Schema],
+    ranges: slots.Ranges = slots.ALL,
+    chunk_rows: int = CHUNK_ROWS,
+    read_large: Callable[[slots.Ranges], Iterable[Chunk]] | None = None,
+) -> Iterator[Chunk]:
+    """Chunks of whole slots in rising order. Within a chunk, rows are in no order.
 
-    However many files there are, one is open at a time.
+    However many files there are, one is open at a time. A slot that outgrows a chunk, as a bot's does, is left to
+    `read_large`, whose chunks take its place. Without that, it is held whole.
     """
     ranges = slots.as_array(ranges)
     inputs = [(side, file) for side, (files, _) in enumerate(sides) for file in within(files, ranges)]
@@ -173,22 +196,25 @@ def scan(
     ]
     heapq.heapify(frontiers)
     held: list[tuple[int, pa.RecordBatch]] = []
-    new_rows = new_bytes = 0
+    done = new_rows = new_bytes = 0  # the slots below `done` have been yielded
     while frontiers:
         _, number, side, pieces = heapq.heappop(frontiers)
         if (piece := next(pieces, None)) is not None:
             held.append((side, piece))
             new_rows, new_bytes = new_rows + len(piece), new_bytes + piece.get_total_buffer_size()
             heapq.heappush(frontiers, (piece["slot"][-1].as_py(), number, side, pieces))
-        if new_rows >= chunk_rows or new_bytes >= CHUNK_BYTES or not frontiers:
-            bound = frontiers[0][0] if frontiers else slots.SLOTS
-            chunk: list[list[pa.RecordBatch]] = [[] for _ in sides]
-            cuts = [(side, piece, int(np.searchsorted(piece["slot"], bound))) for side, piece in held]
-            for side, piece, cut in cuts:
-                chunk[side] += [piece[:cut]] if cut else []
-            held, new_rows, new_bytes = [(side, piece[cut:]) for side, piece, cut in cuts if cut < len(piece)], 0, 0
-            if any(chunk):
-                yield [pa.Table.from_batches(parts, schema) for parts, (_, schema) in zip(chunk, sides, strict=True)]
+        if frontiers and new_rows < chunk_rows and new_bytes < CHUNK_BYTES:
+            continue
+        bound = max(done, frontiers[0][0] if frontiers else slots.SLOTS)
+        chunk: list[list[pa.RecordBatch]] = [[] for _ in sides]
+        for side, piece in _rows_between(held, done, bound):
+            chunk[side].append(piece)
+        held, done, new_rows, new_bytes = _rows_between(held, bound, slots.SLOTS), bound, 0, 0
+        if any(chunk):
+            yield [pa.Table.from_batches(parts, schema) for parts, (_, schema) in zip(chunk, sides, strict=True)]
+        if read_large and _is_large([piece for _, piece in _rows_between(held, bound, bound + 1)]):
+            held, done = _rows_between(held, bound + 1, slots.SLOTS), bound + 1
+            yield from read_large([(bound, bound + 1)])
 
 
 def within(files: Sequence[DataFile], ranges: slots.Ranges) -> list[DataFile]:
@@ -213,6 +239,24 @@ def _pieces(file: DataFile, schema: pa.Schema, ranges: Ints, rows_per_read: int)
             wanted = slots.overlap(ranges, slot, slot)
             if wanted.any():
                 yield (batch if wanted.all() else batch.filter(wanted)).cast(schema)
+
+
+def _rows_between(held: list[tuple[int, pa.RecordBatch]], start: int, end: int) -> list[tuple[int, pa.RecordBatch]]:
+    cuts = ((side, piece, np.searchsorted(piece["slot"], [start, end]).tolist()) for side, piece in held)
+    return [(side, piece[first:last]) for side, piece, (first, last) in cuts if first < last]
+
+
+def _is_large(pieces: list[pa.RecordBatch]) -> bool:
+    return sum(map(len, pieces)) > LARGE_SLOT_ROWS or sum(piece.nbytes for piece in pieces) > CHUNK_BYTES
+
+
+def _row_groups(rows: pa.Table) -> list[pa.Table]:
+    """Each part is measured again, since the wide rows may all be in one."""
+    count = min(len(rows), max(len(rows) // ROW_GROUP_ROWS, rows.nbytes // ROW_GROUP_BYTES))
+    if count <= 1:
+        return [rows]
+    size = -(-len(rows) // count)
+    return [group for start in range(0, len(rows), size) for group in _row_groups(rows[start : start + size])]
 
 
 def _leaves(schema: pa.Schema) -> list[str]:

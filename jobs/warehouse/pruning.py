@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from longhist.jobs.warehouse import compaction
-from longhist.jobs.warehouse.erasures import Erasures
+from longhist.jobs.warehouse.erasures import StoredErasures
 from longhist.jobs.warehouse.parquet import DataFile, Folder, scan
 from longhist.jobs.warehouse.vectors import (
     HEADER_SCHEMA,
@@ -30,9 +30,10 @@ class FileUsage:
     must_go: set[DataFile] = field(default_factory=set)  # with a row of a user who is forgotten, or has no history
 
 
-def file_usage(erasures: Erasures, bucket: compaction.Bucket) -> FileUsage:
+def file_usage(stored: StoredErasures, bucket: compaction.Bucket) -> FileUsage:
     """It reads no vector."""
     (files, ranges), usage = bucket, FileUsage()
+    erasures = stored.load(ranges)
     for sides in scan(*(([file], HEADER_SCHEMA) for file in files), ranges=ranges):
         rows, file_of = pa.concat_tables(sides), np.repeat(np.arange(len(files)), list(map(len, sides)))
         erased = erasures.cover(rows, "cutoff")
@@ -58,10 +59,11 @@ def worth_pruning(files: Sequence[DataFile], usages: Iterable[FileUsage]) -> lis
 
 
 def prune(
-    folder: Folder, chosen: Collection[DataFile], erasures: Erasures, lapsed: datetime, bucket: compaction.Bucket
+    folder: Folder, chosen: Collection[DataFile], stored: StoredErasures, lapsed: datetime, bucket: compaction.Bucket
 ) -> list[DataFile]:
     """What is still needed of the `chosen` files, given that the bucket's other files stay."""
     files, ranges = bucket
+    erasures = stored.load(ranges)
     going, staying = [file for file in files if file in chosen], [file for file in files if file not in chosen]
     chunks = scan((going, VECTOR_SCHEMA), (staying, HEADER_SCHEMA), ranges=ranges, chunk_rows=VECTOR_CHUNK_ROWS)
     needed = (_needed(*(erasures.apply(rows, "cutoff") for rows in chunk)) for chunk in chunks)

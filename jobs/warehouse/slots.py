@@ -27,7 +27,8 @@ def around(users: Iterable[str]) -> Ranges:
 
 def only(slots: ArrayLike) -> Ints:
     """The ranges that hold these slots and no others."""
-    starts = np.unique(np.asarray(slots, np.int64))
+    starts = np.sort(np.asarray(slots, np.int64))  # np.unique takes many times as long
+    starts = starts[np.diff(starts, prepend=-1) != 0]
     return np.stack([starts, starts + 1]).T
 
 

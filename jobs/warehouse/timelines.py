@@ -1,8 +1,9 @@
 """`timelines`: the rows of `events` in buckets of users, with the part of the ledger that has been merged."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -11,12 +12,16 @@ import pyarrow.compute as pc
 from longhist.jobs import storage
 from longhist.jobs.errors import JobError
 from longhist.jobs.warehouse import slots
-from longhist.jobs.warehouse.erasures import Erasures, ErasuresTable
-from longhist.jobs.warehouse.events import COPY_SCHEMA, copy_columns
-from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA, Ledger
-from longhist.jobs.warehouse.parquet import DataFile, read_all, scan
+from longhist.jobs.warehouse.erasures import Erasures, ErasuresTable, StoredErasures
+from longhist.jobs.warehouse.events import COPY_SCHEMA, copy_columns, ledger_of
+from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA, StoredLedger
+from longhist.jobs.warehouse.newest import newest_copies
+from longhist.jobs.warehouse.parquet import Chunk, DataFile, read_each, rewrite, scan
 from longhist.jobs.warehouse.table import Table, columns
-from longhist.model.inputs.history import Timelines, micros_of, resolve
+from longhist.model.inputs.history import NEVER, Timelines, micros_of, resolve
+
+LargeSlots = Literal["newest", "whole", "skip"]
+"""What is read of a slot that outgrows a chunk. Only "whole" takes memory that grows with it."""
 
 
 @dataclass(frozen=True)
@@ -25,41 +30,62 @@ class PinnedTimelines:
 
     version: int
     files: list[DataFile]
-    ledger_files: list[DataFile]
-    erasures: Erasures
+    ledger: StoredLedger
+    stored_erasures: StoredErasures
     ads_surfaces: Collection[str]
+    ranges: slots.Ranges = slots.ALL
 
     @cached_property
-    def ledger(self) -> Ledger:
-        return Ledger(read_all(self.ledger_files, LEDGER_SCHEMA))
-
-    @cached_property
-    def withdrawn(self) -> pa.Array:
-        """`ledger.withdrawn`, without reading the entries, which are nearly all of the ledger's bytes."""
-        return Ledger(read_all(self.ledger_files, pa.schema(map(LEDGER_SCHEMA.field, ("delivery", "state"))))).withdrawn
+    def erasures(self) -> Erasures:
+        return self.stored_erasures.load(self.ranges)
 
     @property
     def rows(self) -> int:
         return sum(file.rows for file in self.files)
 
-    def scan(self, ranges: slots.Ranges = slots.ALL) -> Iterator[Timelines]:
-        """Whole users, a chunk at a time."""
-        for (copies,) in scan((self.files, COPY_SCHEMA), ranges=ranges):
-            if timelines := self.resolve(copies):
+    def within(self, ranges: slots.Ranges) -> "PinnedTimelines":
+        """The same, for reading only the users in `ranges` and their erasures."""
+        return replace(self, ranges=ranges)
+
+    def scan(self, ranges: slots.Ranges = slots.ALL, large: LargeSlots = "newest") -> Iterator[Timelines]:
+        """Each user in one chunk."""
+        part = self.within(ranges)
+        for (copies,) in part.copies(large=large):
+            if timelines := part.resolve(copies):
                 yield timelines
 
-    def count_users(self) -> int:
-        """At most: forgotten users count until upkeep has run."""
-        return sum(pc.count_distinct(rows["user"]).as_py() for (rows,) in scan((self.files, copy_columns("user"))))
-
-    def of(self, users: Sequence[str]) -> Timelines:
+    def of(self, users: Sequence[str], before: int = NEVER) -> Timelines:
         """Those of `users` who have events."""
-        chunks = [copies for (copies,) in scan((self.files, COPY_SCHEMA), ranges=slots.around(users))]
-        copies = pa.concat_tables([COPY_SCHEMA.empty_table(), *chunks])
-        return self.resolve(copies.filter(pc.is_in(copies["user"], pa.array(users, pa.string()))))
+        part = self.within(slots.around(users))
+        copies = pa.concat_tables([COPY_SCHEMA.empty_table(), *(rows for (rows,) in part.copies(before=before))])
+        return part.resolve(copies.filter(pc.is_in(copies["user"], pa.array(users, pa.string()))))
+
+    def copies(
+        self, *beside: tuple[Sequence[DataFile], pa.Schema], large: LargeSlots = "newest", before: int = NEVER
+    ) -> Iterator[Chunk]:
+        """The rows as they are stored, with those of other tables `beside` them.
+
+        The newest rows of a large slot are counted back from `before`, so they hold its histories at that cutoff.
+        """
+
+        def read_newest(slot: slots.Ranges) -> Iterator[Chunk]:
+            def read() -> Iterator[pa.Table]:
+                for rows in read_each(self.files, COPY_SCHEMA, slot):
+                    yield self.standing(rows.filter(micros_of(rows["timestamp"]) < before))
+
+            others = (
+                pa.concat_tables([schema.empty_table(), *read_each(files, schema, slot)]) for files, schema in beside
+            )
+            yield [newest_copies(read), *others]
+
+        read_large = {"newest": read_newest, "whole": None, "skip": lambda _: ()}[large]
+        return scan((self.files, COPY_SCHEMA), *beside, ranges=self.ranges, read_large=read_large)
+
+    def standing(self, copies: pa.Table) -> pa.Table:
+        return standing(copies, self.ledger.withdrawn, self.erasures)
 
     def resolve(self, copies: pa.Table) -> Timelines:
-        timelines = resolve(standing(copies, self.withdrawn, self.erasures), self.ads_surfaces)
+        timelines = resolve(self.standing(copies), self.ads_surfaces)
         # By slot and id, so that how the rows arrived and were compacted leaves no trace in the order of users.
         users = pa.table({"slot": slots.of(timelines.users.to_pylist()), "user": timelines.users})
         order = np.asarray(pc.sort_indices(users, [("slot", "ascending"), ("user", "ascending")]), np.int64)
@@ -71,11 +97,10 @@ class TimelinesTable:
         self.table = Table(f"{warehouse}/timelines", "kind", columns(COPY_SCHEMA, LEDGER_SCHEMA, partition_by="kind"))
         self._erasures, self._ads_surfaces = erasures, ads_surfaces
 
-    def pin(self, version: int | None = None, ranges: slots.Ranges = slots.ALL) -> PinnedTimelines:
-        """With `ranges`, only those users' erasures are read, so only those users may be."""
-        snapshot, erasures = self.table.snapshot(version), self._erasures.load(ranges)
+    def pin(self, version: int | None = None) -> PinnedTimelines:
+        snapshot, erasures = self.table.snapshot(version), self._erasures.stored()
         return PinnedTimelines(
-            snapshot.version, snapshot.of("event"), snapshot.of("ledger"), erasures, self._ads_surfaces
+            snapshot.version, snapshot.of("event"), ledger_of(snapshot), erasures, self._ads_surfaces
         )
 
     def can_read(self, version: int) -> bool:
@@ -100,23 +125,29 @@ class RowFilter:
     """`standing`, for a rewrite of files."""
 
     withdrawn: pa.Array
-    erasures: Erasures
+    erasures: StoredErasures
     not_before: int | None = None
 
-    def __call__(self, copies: pa.Table) -> pa.Table:
-        return standing(copies, self.withdrawn, self.erasures, self.not_before)
+    def within(self, ranges: slots.Ranges) -> Callable[[pa.Table], pa.Table]:
+        """The filter for the rows in `ranges`."""
+        erasures = self.erasures.load(ranges)
+        return lambda copies: standing(copies, self.withdrawn, erasures, self.not_before)
 
-    def alters(self, file: DataFile) -> bool:
-        """Whether it would drop a row of `file`. It reads a few narrow columns, of the row groups that could tell."""
+    def apply(self, file: DataFile) -> list[DataFile]:
+        """A copy of `file` without the rows that no longer count, or `file` itself if they all do."""
+        return rewrite(file, self.within(file.ranges)) if self._alters(file) else [file]
+
+    def _alters(self, file: DataFile) -> bool:
+        """It reads a few narrow columns, of the row groups that could tell."""
 
         def read(*names: str, ranges: slots.Ranges = slots.ALL) -> Iterator[pa.Table]:
-            return (rows for (rows,) in scan(([file], copy_columns(*names)), ranges=ranges))
+            return read_each([file], copy_columns(*names), ranges)
 
-        limit = self.not_before or 0
+        limit, erasures = self.not_before or 0, self.erasures.load(file.ranges)
         may_be_expired = self.not_before is not None and (file.first_at is None or file.first_at < limit)
         return (
             (may_be_expired and any(micros_of(rows["timestamp"]).min() < limit for rows in read("timestamp")))
-            or any(self.erasures.cover(rows).any() for rows in read("user", "timestamp", ranges=self.erasures.ranges))
+            or any(erasures.cover(rows).any() for rows in read("user", "timestamp", ranges=erasures.ranges))
             or (bool(self.withdrawn) and any(map(self._has_withdrawn, read("delivery"))))
         )
 
