@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := dags featurestore jobs model
 
-.PHONY: bench bench-gpu demo install lint soak system test test-faults test-oldest up
+.PHONY: bench bench-gpu bench-scale demo install lint soak system test test-faults test-oldest up
 
 demo: install system
 	$(BIN)/longhist demo .demo
@@ -41,12 +41,16 @@ bench: install system build/feast .venv/bench
 	$(BIN)/python benchmarks/ingest.py
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/daily.py
-	$(BIN)/python benchmarks/ageing.py
 	$(BIN)/python benchmarks/store.py
 	$(BIN)/python benchmarks/scorer.py
 	$(BIN)/python benchmarks/serve.py
 	$(BIN)/python benchmarks/dag_parsing.py
 	$(BIN)/python benchmarks/click_latency.py
+
+# About an hour on two cores, and 45 GB of disk.
+bench-scale: install system
+	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/ageing.py
 
 # It installs nothing: $(PYTHON) needs torch, pyarrow, safetensors and pytest.
 bench-gpu: export PYTHONPATH = build/src
