@@ -37,21 +37,20 @@ def load(folder: Path, config: str, files: list[Path]) -> float:
 @click.option("--seed", default=11)
 def main(rows: int, days: int, seed: int) -> None:
     with tempfile.TemporaryDirectory() as scratch:
-        long, short, logs = (Path(scratch, name) for name in ("long", "short", "logs"))
+        full, empty, logs = (Path(scratch, name) for name in ("full", "empty", "logs"))
         # Accounts only, and no click log: the peer groups by puid and reads one kind of file.
         made = simulate(logs, users=rows // 1200, days=days + 1, accounts=1, seed=seed)
         config = made.config.partition("[sources.clicks]")[0]
         *history, one_more = sorted(logs.glob("logs/events/*.csv"))[: days + 1]
 
-        first = load(long, config, history)
-        day = load(long, config, [one_more])
+        first = load(full, config, history)
+        day = load(full, config, [one_more])
+        day_alone = load(empty, config, [one_more])
         # The peer redoes everything each day, so one run, with the extra day, serves for both rows.
-        peer = seconds(long, [*PEER, "logs/events/*.csv", "peer"])
-        load(short, config, history[-days // 10 :])
-        day_on_short = load(short, config, [one_more])
+        peer = seconds(full, [*PEER, "logs/events/*.csv", "peer"])
 
-    timings = {"first_load": first, "one_more_day": day, "one_more_day_on_a_tenth": day_on_short, "plain_spark": peer}
-    ratios = {"first_load": peer / first, "one_more_day": peer / day, "growth_with_history": day / day_on_short}
+    timings = {"first_load": first, "one_more_day": day, "that_day_with_no_history": day_alone, "plain_spark": peer}
+    ratios = {"first_load": peer / first, "one_more_day": peer / day, "growth_with_history": day / day_alone}
     print(
         json.dumps({"rows": made.event_rows, "seconds": timings, "ratios": {k: round(v, 2) for k, v in ratios.items()}})
     )

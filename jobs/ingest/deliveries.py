@@ -1,5 +1,6 @@
 """Which delivery each file is: that follows from its name, its content, the mapping and the catalog."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,22 +10,28 @@ from longhist.jobs.ingest.logs import reader
 from longhist.jobs.ingest.logs.discovery import find_files
 from longhist.jobs.ingest.logs.log_file import REASON, ROWS, VALUE, LogFile, Split
 from longhist.jobs.ingest.logs.shapes import filled
+from longhist.jobs.ingest.logs.survey import Survey
 from longhist.jobs.ingest.sources import digest, mapping_of
 from longhist.jobs.ingest.spark import Spark
 from longhist.jobs.warehouse.ledger import Ledger
 
 # Part of each delivery's id. Raise it when a release reads the same file differently, so that a backfill does too.
 READING_RULES = 2
-RECORDS_COST = 16  # every record of JSON or Avro is parsed for its fields; other files are only hashed
+SURVEY_COST = 16  # of parsing every record for its fields, as a multiple of hashing the file
 
 
 def identify(spark: Spark, config: Config, ledger: Ledger, files: Sequence[LogFile]) -> list[LogFile]:
     """`files`, examined, each with its catalog and the id of its delivery."""
+    opened = [file for file in files if not file.is_of_table]
+    surveys = _survey_in_splits(spark, opened)
     tasks = [
-        (file, [old.size for old in ledger.of_file(file.source, file.name)]) for file in files if not file.is_of_table
+        (file, [old.size for old in ledger.of_file(file.source, file.name)], surveys.get(number))
+        for number, file in enumerate(opened)
     ]
     work = sum(
-        file.size * (RECORDS_COST if file.format in ("jsonl", "avro") else 1) for file, _ in tasks if not file.sample
+        file.size * (SURVEY_COST if file.format in reader.SURVEYED and not surveyed else 1)
+        for file, _, surveyed in tasks
+        if not file.sample
     )
     examined = spark.map(lambda task: reader.examine(*task), tasks, work) if tasks else []
     examined += [reader.examine(file) for file in files if file.is_of_table]  # that opens nothing
@@ -43,6 +50,23 @@ def identify(spark: Spark, config: Config, ledger: Ledger, files: Sequence[LogFi
             delivery = delivery_id([name, file.name, file.content, context, withdrawals])
             identified.append(replace(file, delivery=delivery, catalog=catalog, cause=file.cause or cause))
     return identified
+
+
+def _survey_in_splits(spark: Spark, files: Sequence[LogFile]) -> dict[int, Survey]:
+    """By position in `files`, for those that are too large for one task and can be split."""
+    tasks = [
+        (number, file, split)
+        for number, file in enumerate(files)
+        if file.format == "avro" or (file.format == "jsonl" and file.is_plain_utf8)
+        for split in file.splits
+        if split.count > 1
+    ]
+    work = SURVEY_COST * sum(file.size // split.count for _, file, split in tasks)
+    parts = spark.map(lambda task: reader.survey(*task[1:]), tasks, work) if tasks else []
+    surveys: dict[int, Survey] = defaultdict(Survey)
+    for (number, _, _), part in zip(tasks, parts, strict=True):
+        surveys[number].absorb(part)
+    return surveys
 
 
 def delivery_id(parts: object) -> int:

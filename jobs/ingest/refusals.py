@@ -10,7 +10,7 @@ from longhist.jobs.config.section import nearest
 from longhist.jobs.ingest.logs.inputs import Fields, fields_in, words
 from longhist.jobs.ingest.logs.log_file import LogFile
 from longhist.jobs.ingest.logs.shapes import Types
-from longhist.jobs.ingest.mapping.landing import Sign, Tally
+from longhist.jobs.ingest.mapping.tally import Sign, Tally
 
 # Null in any of these would change who did what, so a file that lacks their inputs is not read as if it had blanks.
 ESSENTIAL = ("timestamp", "puid", "surface", "event_id", "clicked", "impression_id", "item_id")
@@ -52,8 +52,8 @@ def misnamed_id(
 ) -> str | None:
     """Whether an unmapped column of these files, all of one source, is plainly not the id that it is named for."""
     name = files[0].source
-    signs = sum((tallies[file.delivery].signs for file in files), Counter[str]())
-    clashes = sum((tallies[file.delivery].clashes for file in files), Counter[str]())
+    signs = sum((tallies[file.delivery].signs for file in files), Counter[int]())
+    clashes = sum((tallies[file.delivery].clashes for file in files), Counter[int]())
     where = f"Under [sources.{name}.columns] in longhist.toml,"
 
     has_no_ids = all(

@@ -13,7 +13,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Self, TypeVar
@@ -36,25 +36,37 @@ Result = TypeVar("Result")
 # Below this, a local master could only add its start-up to what threads do on the same cores.
 SMALL_JOB_BYTES = 512 << 20
 TASK_BYTES = 64 << 20
+# Below this much text, Java's optimising compiler costs more time than it saves.
+SHORT_JOB_BYTES = 128 << 20
 
 GET_JAVA = "brew install --cask temurin@17" if sys.platform == "darwin" else "sudo apt-get install default-jre-headless"
 
 LOG_SETTINGS = Path(__file__).with_name("log4j2.properties")
 
+JAVA_OPTIONS = (
+    "-XX:+UseParallelGC",
+    "-XX:MetaspaceSize=256m",  # or else loading Spark's classes sets off one full collection after another
+    "-XX:+UseTransparentHugePages",
+    "-Darrow.enable_unsafe_memory_access=true",  # no bounds check on each value, as in the rest of Spark
+    "-Xlog:disable -Xlog:all=warning:stderr",  # standard output is for the command's report
+    f'"-Dlog4j2.configurationFile={LOG_SETTINGS.as_uri()}"',
+)
 LOCAL_OPTIONS = {
     "spark.driver.host": "127.0.0.1",
     "spark.driver.bindAddress": "127.0.0.1",
     "spark.ui.enabled": "false",
+    "spark.python.daemon.module": "longhist.jobs.ingest.worker_daemon",
 }
 DEFAULT_OPTIONS = {
     "spark.driver.memory": "2g",
-    "spark.driver.defaultJavaOptions": f'-XX:+UseParallelGC "-Dlog4j2.configurationFile={LOG_SETTINGS.as_uri()}"',
     "spark.executorEnv.PYTHONWARNINGS": "ignore",
     "spark.ui.showConsoleProgress": "false",
     "spark.python.sql.dataFrameDebugging.enabled": "false",
     "spark.sql.adaptive.enabled": "false",
-    "spark.sql.execution.arrow.maxRecordsPerBatch": "16384",
-    # At any other value Spark measures the batch after each row, in time that grows with the batch: ten times slower.
+    # Java never compiles a longer method, and a whole mapping fused into one would be interpreted for good.
+    "spark.sql.codegen.hugeMethodLimit": "8000",
+    "spark.sql.execution.arrow.maxRecordsPerBatch": "4096",
+    # No limit, since any other is slow. `mapping/padding.py` bounds the bytes.
     "spark.sql.execution.arrow.maxBytesPerBatch": str(2**31 - 1),
 }
 REQUIRED_OPTIONS = {
@@ -72,15 +84,28 @@ def require_java() -> None:
         raise JobError(f"Spark needs Java 17 or later, and {where}. Install it: {GET_JAVA}")
 
 
+@cache
 def cores(session: "SparkSession") -> int:
     """How many tasks run at once. Spark Connect has no context to ask, but a range is cut into that many parts."""
     return int(session.range(1 << 16).selectExpr("spark_partition_id() + 1").tail(1)[0][0])
+
+
+def task_count(session: "SparkSession", size: int, task_bytes: int) -> int:
+    """A multiple of the cores, so that none idles while the last tasks run."""
+    return cores(session) * (1 + size // (cores(session) * task_bytes))
 
 
 class Spark:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._started_here = False
+        self._java_options: Sequence[str] = JAVA_OPTIONS
+
+    def session_for(self, text_bytes: int) -> "SparkSession":
+        """For a command whose main work is to read this much."""
+        if text_bytes < SHORT_JOB_BYTES:
+            self._java_options = (*JAVA_OPTIONS, "-XX:TieredStopAtLevel=1")
+        return self.session
 
     @cached_property
     def session(self) -> "SparkSession":
@@ -103,7 +128,9 @@ class Spark:
             os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
         has_tables = any(source.table for source in self._config.sources.values())
         hive = {"spark.sql.catalogImplementation": "hive"} if has_tables else {}
-        options = DEFAULT_OPTIONS | hive | (LOCAL_OPTIONS if local else {}) | settings.options | REQUIRED_OPTIONS
+        java = {"spark.driver.defaultJavaOptions": " ".join(self._java_options)}
+        defaults = DEFAULT_OPTIONS | java | hive | (LOCAL_OPTIONS if local else {})
+        options = defaults | settings.options | REQUIRED_OPTIONS
         builder = SparkSession.builder.master(settings.master).appName(self._config.name).config(map=dict(options))
         try:
             with _executor_variables({} if local else storage.credentials()):

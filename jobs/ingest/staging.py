@@ -13,9 +13,10 @@ from longhist.jobs import storage
 from longhist.jobs.config import Config
 from longhist.jobs.ingest import refusals
 from longhist.jobs.ingest.logs.inputs import Inputs
-from longhist.jobs.ingest.logs.log_file import LogFile
+from longhist.jobs.ingest.logs.log_file import LogFile, text_bytes
 from longhist.jobs.ingest.logs.shapes import Types, known_types, shape_of
-from longhist.jobs.ingest.mapping.landing import Landing, Tally
+from longhist.jobs.ingest.mapping.landing import Landing
+from longhist.jobs.ingest.mapping.tally import Tally
 from longhist.jobs.ingest.sources import GONE, mapping_of
 from longhist.jobs.ingest.spark import Spark
 from longhist.jobs.warehouse import Warehouse
@@ -107,7 +108,8 @@ def read_files(
     written, tallies = list[DataFile](), {file.delivery: Tally(cause=file.cause) for file in files}
     if readable := [file for file in files if file.layout.has_rows and file.layout.header]:
         log.info("Reading %s", some_names([file.name for file in readable]))
-        session = spark.session
+        catalogs = {file.source: file.catalog for file in readable}.values()
+        session = spark.session_for(sum(map(text_bytes, [readable, *catalogs])))
         from longhist.jobs.ingest.mapping import job
 
         landing = Landing(events, rejects, warehouse.erasures.load(), {file.delivery: file.name for file in readable})

@@ -7,14 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from longhist.jobs.ingest.logs.batches import evenly_sized
 from longhist.jobs.ingest.logs.inputs import Inputs, match_columns
 from longhist.jobs.ingest.logs.log_file import Layout, LogFile, Split
 from longhist.jobs.ingest.logs.shapes import Types
-from longhist.jobs.ingest.logs.streams import StoredBytes, open_bytes
+from longhist.jobs.ingest.logs.streams import READ_BYTES, StoredBytes, open_bytes
 
-BATCH_ROWS = 1 << 15
-BATCH_BYTES = 32 << 20
-ROWS_MEASURED = 64
+ROWS_PER_READ = 512  # few, since nothing in a footer tells how wide they are once decoded
 
 
 def layout(file: LogFile, inputs: Inputs) -> Layout:
@@ -32,14 +31,7 @@ def layout(file: LogFile, inputs: Inputs) -> Layout:
             each for each in source.schema if each.physical_type == "INT96" or each.logical_type.type == "TIMESTAMP"
         )
         instants = iter([column.physical_type == "INT96" for column in times])
-        return layout_of(
-            source.schema_arrow,
-            inputs,
-            instants,
-            has_rows=source.metadata.num_rows > 0,
-            can_split=True,
-            row_bytes=_row_bytes(source, match_columns(source.schema_arrow.names, inputs.fields).values()),
-        )
+        return layout_of(source.schema_arrow, inputs, instants, has_rows=source.metadata.num_rows > 0, can_split=True)
 
 
 def layout_of(
@@ -49,7 +41,6 @@ def layout_of(
     *,
     has_rows: bool = True,
     can_split: bool = False,
-    row_bytes: int = 0,
 ) -> Layout:
     """`instants` says, for each timestamp in the schema in turn, whether it is in UTC though it has no zone."""
     instants = itertools.chain(instants or (), itertools.repeat(False))
@@ -62,7 +53,6 @@ def layout_of(
         types=types,
         has_rows=has_rows,
         can_split=can_split,
-        row_bytes=row_bytes,
     )
 
 
@@ -90,10 +80,10 @@ def row_groups(file: LogFile, columns: Collection[str], split: Split) -> Iterato
         groups = split.of(source.num_row_groups)
         first = sum(source.metadata.row_group(group).num_rows for group in range(groups.start))
         present = [column for column in columns if column in source.schema_arrow.names]
-        batch_rows = min(BATCH_ROWS, 1 + BATCH_BYTES // max(_row_bytes(source, present), 1))
-        for batch in source.iter_batches(batch_rows, list(groups), present, use_threads=False) if groups else ():
-            yield first, pa.Table.from_batches([batch])
-            first += len(batch)
+        batches = source.iter_batches(ROWS_PER_READ, list(groups), present, use_threads=False) if groups else ()
+        for rows in evenly_sized(batches):
+            yield first, rows
+            first += len(rows)
 
 
 def _stripes(file: LogFile, columns: Collection[str], split: Split) -> Iterator[pa.Table]:
@@ -101,19 +91,17 @@ def _stripes(file: LogFile, columns: Collection[str], split: Split) -> Iterator[
 
     with open_bytes(file) as stored:
         source = orc.ORCFile(stored)
-        for number in split.of(source.nstripes):
-            stripe = source.read_stripe(number, list(columns))
-            yield from (pa.table(stripe[start : start + BATCH_ROWS]) for start in range(0, len(stripe), BATCH_ROWS))
+        yield from evenly_sized(source.read_stripe(number, list(columns)) for number in split.of(source.nstripes))
 
 
 def _parquet(stored: StoredBytes) -> pq.ParquetFile:
-    return pq.ParquetFile(stored, pre_buffer=False, coerce_int96_timestamp_unit="us", page_checksum_verification=True)
-
-
-def _row_bytes(source: pq.ParquetFile, columns: Collection[str]) -> int:
-    """From the first rows: the footer's sizes are of encoded values."""
-    first = next(source.iter_batches(ROWS_MEASURED, columns=list(set(columns)), use_threads=False), None)
-    return int(first.nbytes // len(first)) if first else 0
+    return pq.ParquetFile(
+        stored,
+        pre_buffer=False,
+        buffer_size=READ_BYTES,  # or else each column of a row group is read whole
+        coerce_int96_timestamp_unit="us",
+        page_checksum_verification=True,
+    )
 
 
 def _for_spark(found: pa.DataType, instants: Iterator[bool]) -> pa.DataType:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from longhist.jobs.ingest.logs.inputs import Inputs, match_columns, spellings
+from longhist.jobs.ingest.logs.inputs import Inputs, count_named, match_columns
 from longhist.jobs.ingest.logs.log_file import (
     MAX_ROW_CHARS,
     NOT_TEXT,
@@ -57,8 +57,7 @@ def layout(file: LogFile, inputs: Inputs) -> Layout:
         delimiter=delimiter,
         skip_lines=skipped,
         has_rows=more or not names or any(map(str.strip, lines[skipped:])),
-        can_split=not (file.compression or file.settings.escape) and file.settings.encoding == "utf-8",
-        row_bytes=sum(map(len, lines)) // max(sum(line.endswith("\n") for line in lines), 1),
+        can_split=file.is_plain_utf8 and not file.settings.escape,
     )
 
 
@@ -88,7 +87,7 @@ def read(file: LogFile, types: Types, split: Split) -> Iterator[pa.Table]:
                 delimiter=layout.delimiter,
                 quote_char=file.settings.quoted and '"',
                 escape_char=file.settings.escape not in (None, '"') and file.settings.escape,
-                newlines_in_values=True,
+                newlines_in_values=not layout.can_split,
                 invalid_row_handler=set_aside,
             ),
             pyarrow.csv.ConvertOptions(
@@ -110,7 +109,7 @@ def _header(file: LogFile, lines: Sequence[str], inputs: Inputs) -> tuple[list[s
     for (number, line), delimiter in itertools.product(enumerate(lines), DELIMITERS[str(file.format)]):
         if line.strip():
             header = _fields(file, line, delimiter)
-            known = sum(bool(spellings(header, name)) for name in inputs.fields)
+            known = count_named(header, inputs.fields)
             candidates.append(((known, -number, len(header)), (header, delimiter, number + 1)))
     if not candidates:
         raise UnreadableError(f"its first {HEADER_WITHIN_LINES} lines are blank.")
@@ -156,12 +155,12 @@ class _Utf8(io.RawIOBase):
     def read(self, size: int = -1) -> bytes:
         block, self._lead = self._lead + self._text.read(MAX_ROW_CHARS), ""
         settings, delimiter = self._file.settings, self._file.layout.delimiter
+        self.has_quotes |= '"' in block
         if (escape := settings.escape) and escape != '"':
             ends_in_escape = (len(block) - len(block.rstrip(escape))) % 2
             block = _keep_lone_escapes(block + self._text.read(ends_in_escape), escape, delimiter)
-        elif settings.quoted and not escape and '\\"' in block:
+        elif self.has_quotes and settings.quoted and not escape and '\\"' in block:
             _refuse_escaped_quotes(block, delimiter)
-        self.has_quotes |= '"' in block
         self.has_undecodable |= UNDECODABLE in block
         return block.encode()
 

@@ -12,6 +12,7 @@ from pyarrow import fs
 from longhist.jobs import storage
 from longhist.jobs.config.sources import Files
 from longhist.jobs.errors import UsageError
+from longhist.jobs.ingest.logs.batches import evenly_sized
 from longhist.jobs.ingest.logs.log_file import LogFile, Split, UnreadableError
 from longhist.jobs.ingest.logs.streams import unavailable
 
@@ -92,7 +93,7 @@ class IcebergData:
 
         scan = ArrowScan(self.metadata, _file_io(), self.metadata.schema().select(*columns), AlwaysTrue())
         try:
-            yield from map(pa.table, scan.to_record_batches([self.task]))
+            yield from evenly_sized(scan.to_record_batches([self.task]))
         except (FileNotFoundError, PermissionError, ValueError) as error:
             raise UnreadableError(f"it cannot be read as part of its table ({error}).") from None
         except OSError as error:

@@ -1,5 +1,6 @@
 """Which columns of a file a mapping reads, and which fields inside them. What it does not read is never converted."""
 
+import functools
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -66,6 +67,11 @@ def spellings(header: Iterable[str], name: str) -> list[str]:
     return exact or [column for column in columns if _loosely(column) == _loosely(name)]
 
 
+def count_named(header: Iterable[str], names: Iterable[str]) -> int:
+    """How many of `names` have a spelling in `header`."""
+    return len(set(map(_loosely, header)).intersection(map(_loosely, names)))
+
+
 def match_columns(header: Sequence[str], wanted: Iterable[str]) -> dict[str, str]:
     names = {}
     for name in sorted(wanted):
@@ -90,5 +96,6 @@ def _narrow(kind: pa.DataType, fields: Fields) -> pa.DataType:
     return kind
 
 
+@functools.lru_cache(maxsize=1024)
 def _loosely(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())

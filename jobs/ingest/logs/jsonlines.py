@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import IO
 
 import pyarrow as pa
@@ -22,6 +22,7 @@ from longhist.jobs.ingest.logs.log_file import (
 )
 from longhist.jobs.ingest.logs.shapes import Types
 from longhist.jobs.ingest.logs.streams import open_text
+from longhist.jobs.ingest.logs.survey import Survey
 
 BATCH_CHARS = 2 << 20
 NOT_JSON = "no whole JSON object"
@@ -39,26 +40,22 @@ class _Batch:
     chars: int = 0
 
 
-def layout(file: LogFile, inputs: Inputs) -> Layout:
-    """Every object is parsed, since any may be the first to have a field."""
-    row_chars, has_rows = 0, False
+def survey(file: LogFile, inputs: Inputs, split: Split) -> Survey:
+    found = Survey()
+    with open_text(file, split) as text:
+        for batch in itertools.islice(_batches(text), 1 if file.sample else None):
+            found.add(batch.objects, inputs)
+            found.has_rows |= any(batch.broken.values())
+    return found
 
-    def objects() -> Iterator[list[records.Record]]:
-        nonlocal row_chars, has_rows
-        with open_text(file, Split()) as text:
-            for batch in itertools.islice(_batches(text), 1 if file.sample else None):
-                has_rows |= any([batch.objects, *batch.broken.values()])
-                row_chars = max(row_chars, batch.chars // max(len(batch.objects), 1))
-                yield batch.objects
 
-    found = records.layout(objects(), inputs)
-    if has_rows and not found.header:
+def layout(file: LogFile, inputs: Inputs, found: Survey) -> Layout:
+    if found.has_rows and not found.header:
         raise UnreadableError(
             "it is not JSON Lines, which has each object whole on one line. "
             "If it is compressed or not UTF-8, set `compression` or `encoding`."
         )
-    can_split = not file.compression and file.settings.encoding == "utf-8"
-    return replace(found, has_rows=has_rows, can_split=can_split, row_bytes=row_chars)
+    return found.layout(inputs, can_split=file.is_plain_utf8)
 
 
 def read(file: LogFile, types: Types, split: Split) -> Iterator[pa.Table]:

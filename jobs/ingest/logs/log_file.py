@@ -1,6 +1,6 @@
 """A log file on its way in, and the rows that reading it gives."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Protocol
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from longhist.jobs.config.sources import Files
 
+TASK_BYTES = 128 << 20
 MAX_ROW_CHARS = 2_000_000
 SHOWN_CHARS = 200
 UNDECODABLE = "\uffff"  # stands in for bytes that cannot be decoded, so that they cost their row and not the file
@@ -29,6 +30,8 @@ COMPRESSIONS = {
     ".deflate": "deflate",
 }
 TEXT_FORMATS = ("csv", "tsv", "jsonl")
+COMPRESSION_RATIO = 5
+TABLE_ROW_BYTES = 200
 
 
 class UnreadableError(ValueError):
@@ -67,7 +70,6 @@ class Layout:
     skip_lines: int = 0
     has_rows: bool = True
     can_split: bool = False
-    row_bytes: int = 0  # roughly
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,10 +104,32 @@ class LogFile:
         return named if self.format in TEXT_FORMATS and named != "none" else None
 
     @property
+    def is_plain_utf8(self) -> bool:
+        """Whether its lines can be found from any byte on."""
+        return not self.compression and self.settings.encoding == "utf-8"
+
+    @property
+    def splits(self) -> list[Split]:
+        """A share for each task, for a file whose format allows it."""
+        count = 1 if self.sample else 1 + self.size // TASK_BYTES
+        return [Split(index, count) for index in range(count)]
+
+    @property
     def folder_values(self) -> dict[str, str | None]:
         """The columns that folders such as `dt=2027-01-31` stand for."""
         pairs = (folder.split("=", 1) for folder in self.name.split("/")[:-1] if "=" in folder)
         return {key: None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value) for key, value in pairs}
+
+
+def text_bytes(files: Iterable[LogFile]) -> int:
+    """Roughly what they would take as plain text."""
+
+    def expansion(file: LogFile) -> int:
+        if file.format == "table":  # its size is in rows
+            return TABLE_ROW_BYTES
+        return 1 if file.format in TEXT_FORMATS and not file.compression else COMPRESSION_RATIO
+
+    return sum(file.size * expansion(file) for file in files)
 
 
 def rejects(reason: str, values: Sequence[str]) -> pa.Table:

@@ -13,6 +13,7 @@ from longhist.jobs.ingest.logs.inputs import Inputs, match_columns
 from longhist.jobs.ingest.logs.log_file import DELIVERY, NOTES, REASON, ROWS, Layout, LogFile, Split, UnreadableError
 from longhist.jobs.ingest.logs.shapes import Types
 from longhist.jobs.ingest.logs.streams import READ_BYTES, open_bytes
+from longhist.jobs.ingest.logs.survey import Survey
 
 READERS: dict[str | None, ModuleType] = {
     **dict.fromkeys(["csv", "tsv"], delimited),
@@ -20,11 +21,15 @@ READERS: dict[str | None, ModuleType] = {
     "jsonl": jsonlines,
     "avro": avro,
 }
+SURVEYED = ("jsonl", "avro")  # only their records tell what fields they have
 PARSE_ERRORS = (UnreadableError, OSError, UnicodeError, pa.ArrowException)
 
 
-def examine(file: LogFile, earlier_sizes: Collection[int] = ()) -> LogFile:
-    """With its content and layout, or the cause if it has none. It may have grown from one of the `earlier_sizes`."""
+def examine(file: LogFile, earlier_sizes: Collection[int] = (), surveyed: Survey | None = None) -> LogFile:
+    """With its content and layout, or the cause if it has none. It may have grown from one of the `earlier_sizes`.
+
+    `surveyed` is given if other tasks have done that part.
+    """
     if file.format in ("table", "gone"):  # listing has found both
         return file
     try:
@@ -39,7 +44,13 @@ def examine(file: LogFile, earlier_sizes: Collection[int] = ()) -> LogFile:
                 "its name does not tell its format. Set `format`: csv, tsv, jsonl, parquet, orc or avro."
             )
         inputs = Inputs.of(file.settings)
-        layout: Layout = READERS[file.format].layout(file, inputs)
+        if file.format in SURVEYED:
+            surveyed = surveyed or survey(file, Split())
+            if surveyed.cause:
+                raise UnreadableError(surveyed.cause)
+            layout: Layout = READERS[file.format].layout(file, inputs, surveyed)
+        else:
+            layout = READERS[file.format].layout(file, inputs)
         if READERS[file.format] is delimited and has_quotes and file.settings.quoted:
             layout = replace(layout, can_split=False)  # a line break may be inside a value
         folders = {} if file.table else file.folder_values
@@ -49,6 +60,14 @@ def examine(file: LogFile, earlier_sizes: Collection[int] = ()) -> LogFile:
         return replace(file, layout=replace(layout, types=types, constants=constants))
     except PARSE_ERRORS as error:
         return replace(file, cause=_cause(error))
+
+
+def survey(file: LogFile, split: Split) -> Survey:
+    try:
+        found: Survey = READERS[file.format].survey(file, Inputs.of(file.settings), split)
+    except PARSE_ERRORS as error:
+        return Survey(_cause(error))
+    return found
 
 
 def read(file: LogFile, types: Types, split: Split) -> Iterator[pa.Table]:

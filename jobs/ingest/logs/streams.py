@@ -40,7 +40,8 @@ def open_text(file: LogFile, split: Split) -> Iterator[io.TextIOWrapper]:
     """The lines that begin in this split of the file."""
     with open_bytes(file) as stored:
         share = split.of(file.size)
-        start, stored.end = _line_start(stored, share.start), _line_start(stored, share.stop)
+        edges = share.start, share.stop
+        start, stored.end = [next_start(stored, at, b"\n") if 0 < at < file.size else at for at in edges]
         stored.seek(start)
         stream = _decompressed(io.BufferedReader(stored, READ_BYTES), file.compression)
         encoding = file.settings.encoding
@@ -107,15 +108,15 @@ def unavailable(file: LogFile, error: OSError) -> TransientError:
     return TransientError(f"The storage did not deliver {file.name} ({error}). Nothing was committed: run this again.")
 
 
-def _line_start(stored: StoredBytes, position: int) -> int:
-    """Where the first line that begins at or after `position` does."""
-    if position in (0, stored.end):
-        return position
-    stored.seek(position - 1)
-    while block := stored.read(1 << 16):
-        if (newline := block.find(b"\n")) >= 0:
-            return stored.tell() - len(block) + newline + 1
-    return stored.end
+def next_start(stream: "StoredBytes | IO[bytes]", position: int, separator: bytes) -> int:
+    """The first place from `position` on that follows a separator, or else the end."""
+    stream.seek(position - len(separator))
+    window = b""
+    while block := stream.read(1 << 16):
+        window = window[-len(separator) :] + block
+        if (found := window.find(separator)) >= 0:
+            return stream.tell() - len(window) + found + len(separator)
+    return stream.tell()
 
 
 def _decompressed(stream: "io.BufferedReader[StoredBytes]", compression: str | None) -> IO[bytes]:

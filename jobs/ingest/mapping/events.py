@@ -11,8 +11,9 @@ from longhist.jobs.config.sources import LOG_COLUMNS, Source
 from longhist.jobs.ingest.logs.inputs import words
 from longhist.jobs.ingest.logs.log_file import DELIVERY, REASON, ROWS, VALUE
 from longhist.jobs.ingest.mapping import sql, values
-from longhist.jobs.ingest.mapping.landing import IS_EXTRA, SIGN, Sign
+from longhist.jobs.ingest.mapping.landing import IS_EXTRA, SIGN
 from longhist.jobs.ingest.mapping.sql import FAULT, ITEM_NUMBER, MappingError, Origin
+from longhist.jobs.ingest.mapping.tally import Sign
 from longhist.jobs.warehouse.events import COPY_SCHEMA
 from longhist.model.inputs.history import EVENT_SCHEMA, click_within
 
@@ -79,7 +80,7 @@ def map_events(
 def only_counts(raw: DataFrame) -> DataFrame:
     """For files that cannot land."""
     nothing = (F.lit(None).cast(kind).alias(name) for name, kind in TYPES.items() if name != "delivery")
-    notes = sql.first_fault([]), F.col(ROWS), F.lit(False).alias(IS_EXTRA), F.lit(None).cast("string").alias(SIGN)
+    notes = sql.first_fault([]), F.col(ROWS), F.lit(False).alias(IS_EXTRA), F.lit(None).cast("int").alias(SIGN)
     return _finish(raw.select(*nothing, F.col(DELIVERY).alias("delivery"), *notes))
 
 
@@ -105,7 +106,7 @@ def _expressions(source: Source, present: Collection[str], origin: Origin, has_c
 
 def _sign(source: Source, given: Mapping[str, str]) -> Column:
     """What a row says about an unmapped column that has the name of an id. `refusals.py` weighs the signs."""
-    sign = F.when(F.lit(False), F.lit(""))
+    sign = F.when(F.lit(False), 0)
     if given.keys() >= {"impression_id", "item_id"} and "impression_id" not in source.columns:
         names_both = sql.typed("impression_id").isNotNull() & sql.typed("item_id").isNotNull()
         if "clicked" in given:
@@ -114,9 +115,9 @@ def _sign(source: Source, given: Mapping[str, str]) -> Column:
         sign = sign.when(names_both, Sign.CLICK_WITH_ITEM.value)
     if "event_id" in given and "event_id" not in source.columns and not source.clicks_within:
         event_id = sql.typed("event_id")
-        is_short = F.octet_length(event_id) < 32  # spares UUIDs the patterns
-        sign = sign.when(is_short & event_id.rlike(r"^\d{1,9}$"), Sign.NUMBER_AS_ID.value)
-        sign = sign.when(is_short & event_id.rlike(r"^\D{3,}$"), Sign.WORD_AS_ID.value)
+        size = F.octet_length(event_id)  # spares most ids the patterns
+        sign = sign.when((size <= 9) & event_id.rlike(r"^\d+$"), Sign.NUMBER_AS_ID.value)
+        sign = sign.when((size < 32) & event_id.rlike(r"^\D{3,}$"), Sign.WORD_AS_ID.value)
         sign = sign.when(event_id.isNotNull(), Sign.OTHER_ID.value)
     return sign
 

@@ -8,12 +8,10 @@ from pyspark.sql.pandas.types import from_arrow_schema
 
 from longhist.jobs.errors import TransientError
 from longhist.jobs.ingest.logs import reader
-from longhist.jobs.ingest.logs.log_file import REASON, LogFile, Split
+from longhist.jobs.ingest.logs.log_file import REASON, TASK_BYTES, LogFile, Split
 from longhist.jobs.ingest.logs.shapes import Types, filled
-from longhist.jobs.ingest.spark import cores
+from longhist.jobs.ingest.spark import task_count
 from longhist.jobs.packing import pack
-
-TASK_BYTES = 128 << 20
 
 
 def by_types(files: Iterable[LogFile], known: Types) -> list[tuple[Types, list[LogFile]]]:
@@ -27,9 +25,9 @@ def by_types(files: Iterable[LogFile], known: Types) -> list[tuple[Types, list[L
 
 def frame(session: SparkSession, files: Sequence[LogFile], types: Types, *, strict: bool = False) -> DataFrame:
     """With `strict`, a reject or a file that breaks off fails the job."""
-    splits = [(file, split) for file in files for split in _splits(file)]
+    splits = [(file, split) for file in files for split in (file.splits if file.layout.can_split else [Split()])]
     sizes = [1 + file.size // split.count for file, split in splits]
-    bins = pack(sizes, min(len(splits), max(cores(session), sum(sizes) // TASK_BYTES)))
+    bins = pack(sizes, min(len(splits), task_count(session, sum(sizes), TASK_BYTES)))
     tasks = [[splits[index] for index in held] for held in bins]
 
     def read_tasks(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -41,8 +39,3 @@ def frame(session: SparkSession, files: Sequence[LogFile], types: Types, *, stri
 
     schema = from_arrow_schema(reader.schema_for(types), prefer_timestamp_ntz=True)
     return session.range(0, len(tasks), 1, len(tasks)).mapInArrow(read_tasks, schema)
-
-
-def _splits(file: LogFile) -> list[Split]:
-    count = 1 + file.size // TASK_BYTES if file.layout.can_split and not file.sample else 1
-    return [Split(index, count) for index in range(count)]

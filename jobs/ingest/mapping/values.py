@@ -72,13 +72,14 @@ def identifier(given: Mapped) -> Value:
     text, number = F.trim(given.text), given.text.cast("double")
     may_be_float = text.contains(".") | text.contains("+")  # spares most ids the patterns
     is_scientific = may_be_float & text.rlike(SCIENTIFIC)
+    rounded = is_scientific & (text.contains("E+") | (number >= 2**53))
     typed = (
         F.when(~may_be_float, token)
+        .when(rounded, None)
         .when(is_scientific & (number == F.floor(number)), number.cast("long").cast("string"))
         .otherwise(F.regexp_replace(token, WHOLE_WITH_POINT, "$1"))
     )
-    rounded = is_scientific & (text.contains("E+") | (number >= 2**53))
-    return Value(F.when(~rounded, typed), _id_faults(given, rounded))
+    return Value(typed, _id_faults(given, rounded))
 
 
 def label(given: Mapped) -> Value:

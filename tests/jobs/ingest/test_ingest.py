@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from project import Project, crowd, day, event
 
+from longhist.jobs.ingest.logs import log_file
 from longhist.jobs.ingest.mapping import frames, job
 
 SHARED = Path(__file__).parents[4] / "shared/data"
@@ -119,6 +120,7 @@ def test_ledger_of_format_1_follows_a_config_that_has_moved(tmp_path, redis_url)
 
 
 def test_large_files_are_split_and_spread_over_partitions(project, monkeypatch):
+    monkeypatch.setattr(log_file, "TASK_BYTES", 4000)
     monkeypatch.setattr(frames, "TASK_BYTES", 4000)
     monkeypatch.setattr(job, "PARTITION_BYTES", 4000)
     rows = crowd(40)

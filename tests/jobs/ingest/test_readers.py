@@ -22,7 +22,7 @@ from log_reading import listed, read
 from pyarrow import orc
 
 from longhist.jobs.errors import UsageError
-from longhist.jobs.ingest.logs import columnar, jsonlines, reader
+from longhist.jobs.ingest.logs import batches, jsonlines, reader
 from longhist.jobs.ingest.logs.log_file import Split
 
 ROWS = [{"puid": str(number), "item_id": f"é{number}"} for number in range(300)]
@@ -167,10 +167,10 @@ def test_blank_cell_is_null(put):
     assert read(put("a.csv", 'puid,text,page\n1,,""\n')).rows == [{"puid": "1"}]
 
 
-def write_avro(file, rows, fields):
+def write_avro(file, rows, fields, **options):
     with file.open("wb") as stream:
         schema = {"type": "record", "name": "row", "fields": [{"name": k, "type": v} for k, v in fields.items()]}
-        fastavro.writer(stream, schema, rows, codec="snappy")
+        fastavro.writer(stream, schema, rows, codec="snappy", **options)
     return file
 
 
@@ -211,7 +211,7 @@ def test_parquet_page_that_fails_its_checksum_is_refused(put):
 
 
 @pytest.mark.parametrize("splits", [2, 7, 40])
-@pytest.mark.parametrize("name", ["split.csv", "split.json", "split.parquet", "split.orc"])
+@pytest.mark.parametrize("name", ["split.csv", "split.json", "split.parquet", "split.orc", "split.avro"])
 def test_splits_of_a_file_hold_each_row_once(put, name, splits):
     table = pa.Table.from_pylist(ROWS)
     file = put(
@@ -221,15 +221,19 @@ def test_splits_of_a_file_hold_each_row_once(put, name, splits):
         pq.write_table(table, file, row_group_size=70)
     if name.endswith("orc"):
         orc.write_table(table, file, stripe_size=512, batch_size=50)
+    if name.endswith("avro"):
+        write_avro(file, ROWS, {"puid": "string", "item_id": "string"}, sync_interval=200)
     assert read(file, splits=splits).rows == ROWS
 
 
-def test_batches_of_wide_rows_are_bounded_by_bytes(put, monkeypatch):
-    monkeypatch.setattr(columnar, "BATCH_BYTES", 1 << 20)
-    pq.write_table(pa.table({"text": ["x" * 60_000] * 100}), path := put("wide.parquet", b""))
+@pytest.mark.parametrize(("name", "write"), [("wide.parquet", pq.write_table), ("wide.orc", orc.write_table)])
+def test_batches_are_bounded_by_bytes_though_the_first_rows_are_narrow(put, monkeypatch, name, write):
+    monkeypatch.setattr(batches, "BATCH_BYTES", 1 << 20)
+    write(pa.table({"text": ["x"] * 100 + ["x" * 60_000] * 100}), path := put(name, b""))
     (file,) = map(reader.examine, listed(path))
     sizes = [rows.nbytes for rows in reader.read(file, file.layout.types, Split())]
-    assert (file.size < 60_000 <= file.layout.row_bytes, sum(sizes) > 6e6, max(sizes) < 1.1 * 2**20) == (True,) * 3
+    assert sum(sizes) > 6e6
+    assert max(sizes) < 1.1 * 2**20
 
 
 def test_glob_takes_partition_folders_and_passes_over_markers(tmp_path):
