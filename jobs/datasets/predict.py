@@ -11,9 +11,12 @@ from longhist.jobs.config import Config
 from longhist.jobs.datasets import histories
 from longhist.jobs.datasets.files import write_parquet
 from longhist.jobs.errors import UsageError
+from longhist.jobs.prefetch import one_ahead
 from longhist.jobs.warehouse import Warehouse
-from longhist.model.inference.prediction import Predictor
+from longhist.model.inference.prediction import Impressions, Predictor
 from longhist.model.inputs.history import NEVER, Timelines, to_micros
+from longhist.model.transfer import Download
+from longhist.model.workers import in_parallel
 
 SCHEMA = histories.SCHEMA.append(pa.field("prediction", pa.float32()))
 
@@ -51,11 +54,16 @@ def predict(
         raise UsageError(f"A vector is never younger than the lag ({manifest.lag}), so --vector-age cannot be either.")
     predictor = Predictor.load(warehouse.models.folder(version), device=device or config.encode.device)
 
-    def predictions(chunk: Timelines) -> pa.Table:
+    def impressions(chunk: Timelines) -> Impressions:
         wanted = (chunk.times >= to_micros(start)) & (chunk.times < (to_micros(end) if end else NEVER))
-        rows = np.flatnonzero(wanted & np.asarray(pc.equal(chunk.events["surface"], manifest.target_surface or "")))
-        chances = pa.array(predictor.predict(chunk, rows, vector_age))
-        return histories.with_log_columns(chunk.events.take(rows)).append_column("prediction", chances)
+        on_target = np.asarray(pc.equal(chunk.events["surface"], manifest.target_surface or ""))
+        return Impressions(chunk, np.flatnonzero(wanted & on_target))
 
-    chunks = map(predictions, histories.scan_with_progress(warehouse, shard))
-    return PredictReport(version, write_parquet(out, SCHEMA, chunks), out)
+    def with_predictions(part: tuple[Impressions, Download]) -> pa.Table:
+        asked, chances = part
+        rows = histories.with_log_columns(asked.timelines.events.take(asked.rows))
+        return rows.append_column("prediction", pa.array(chances.result()))
+
+    chunks = one_ahead(map(impressions, histories.scan_with_progress(warehouse, shard)))
+    tables = in_parallel(with_predictions, predictor.predict_each(chunks, vector_age), min(predictor.workers, 1))
+    return PredictReport(version, write_parquet(out, SCHEMA, tables), out)

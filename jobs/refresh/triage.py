@@ -12,10 +12,15 @@ from numpy.typing import NDArray
 from longhist.jobs.config import Config
 from longhist.jobs.refresh.cutoffs import Run, stored_vectors
 from longhist.jobs.warehouse import Warehouse, slots
+from longhist.jobs.warehouse.parquet import Chunk
 from longhist.jobs.warehouse.timelines import PinnedTimelines
 from longhist.jobs.warehouse.vectors import HEADER_SCHEMA, current
+from longhist.model.inputs import tokenizer
 from longhist.model.inputs.history import TIME, Ints, Timelines
 from longhist.model.manifest import Manifest
+from longhist.model.workers import in_parallel
+
+TRIAGE_COLUMNS = ("timestamp", "surface", "clicked_at", "content", "row")
 
 
 @dataclass(frozen=True)
@@ -37,14 +42,19 @@ def triage(
     version: str,
     ranges: slots.Ranges = slots.ALL,
     users: Collection[str] | None = None,
+    workers: int = 0,
 ) -> Iterator[Triage]:
+    """The caller's thread reads, and `workers` others resolve what it has read."""
     pinned = warehouse.timelines.pin(run.timelines_version).within(ranges)
     stored, manifest = stored_vectors(warehouse, run, version), warehouse.models.manifest(version)
     policy = _Policy(pinned, manifest, run.cutoffs[version], run.full, config.redis.active_within)
-    for chunk in pinned.copies((stored, HEADER_SCHEMA), before=policy.cutoff):
+
+    def apply(chunk: Chunk) -> Triage:
         if users is not None:
             chunk = [rows.filter(pc.is_in(rows["user"], pa.array(users, pa.string()))) for rows in chunk]
-        yield policy.apply(chunk[0], current(chunk[1], pinned.erasures))
+        return policy.apply(chunk[0], current(chunk[1], pinned.erasures))
+
+    yield from in_parallel(apply, pinned.copies((stored, HEADER_SCHEMA), before=policy.cutoff), workers)
 
 
 def histories_at(timelines: Timelines, cutoff: int | Ints, manifest: Manifest) -> Timelines:
@@ -59,6 +69,13 @@ def fingerprints(histories: Timelines) -> Ints:
     return histories.total(np.where(clicked, mixed ^ (mixed >> np.uint64(32)), content).view(np.int64))
 
 
+def _for_encoding(histories: Timelines, copies: pa.Table) -> Timelines:
+    narrow = histories.events
+    wide = copies.select([name for name in tokenizer.COLUMNS if name not in TRIAGE_COLUMNS]).take(narrow["row"])
+    events = pa.table([*narrow.columns, *wide.columns], [*narrow.column_names, *wide.column_names])
+    return Timelines(histories.users, events, histories.offsets)
+
+
 @dataclass(frozen=True)
 class _Policy:
     pinned: PinnedTimelines
@@ -68,7 +85,9 @@ class _Policy:
     active_within: timedelta | None
 
     def apply(self, copies: pa.Table, stored: pa.Table) -> Triage:
-        timelines = self.pinned.resolve(copies).including(stored["user"])
+        # The wide columns are copied only once, and only for the users who are due.
+        numbered = copies.append_column("row", pa.array(np.arange(len(copies))))
+        timelines = self.pinned.resolve(numbered, TRIAGE_COLUMNS).including(stored["user"])
         stored = stored.take(pc.index_in(timelines.users, stored["user"]))  # nulls for new users
         histories = self._without_idle(histories_at(timelines, self.cutoff, self.manifest))
         fingerprint = fingerprints(histories)
@@ -94,7 +113,7 @@ class _Policy:
         by_slot = np.argsort(np.asarray(rows["slot"]), kind="stable")
         due_users = by_slot[due[by_slot]]
         return Triage(
-            due=histories.take(due_users),
+            due=_for_encoding(histories.take(due_users), copies),
             due_rows=rows.take(due_users),
             tokens=histories.total(histories.tokens(self.manifest.surfaces))[due_users],
             settled=rows.take(by_slot[settled[by_slot]]),

@@ -18,7 +18,7 @@ from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA, StoredLedger
 from longhist.jobs.warehouse.newest import newest_copies
 from longhist.jobs.warehouse.parquet import Chunk, DataFile, read_each, rewrite, scan
 from longhist.jobs.warehouse.table import Table, columns
-from longhist.model.inputs.history import NEVER, Timelines, micros_of, resolve
+from longhist.model.inputs.history import NEVER, RESOLVED_COLUMNS, Timelines, micros_of, resolve
 
 LargeSlots = Literal["newest", "whole", "skip"]
 """What is read of a slot that outgrows a chunk. Only "whole" takes memory that grows with it."""
@@ -84,8 +84,8 @@ class PinnedTimelines:
     def standing(self, copies: pa.Table) -> pa.Table:
         return standing(copies, self.ledger.withdrawn, self.erasures)
 
-    def resolve(self, copies: pa.Table) -> Timelines:
-        timelines = resolve(self.standing(copies), self.ads_surfaces)
+    def resolve(self, copies: pa.Table, columns: Sequence[str] = RESOLVED_COLUMNS) -> Timelines:
+        timelines = resolve(self.standing(copies), self.ads_surfaces, columns)
         # By slot and id, so that how the rows arrived and were compacted leaves no trace in the order of users.
         users = pa.table({"slot": slots.of(timelines.users.to_pylist()), "user": timelines.users})
         order = np.asarray(pc.sort_indices(users, [("slot", "ascending"), ("user", "ascending")]), np.int64)

@@ -64,6 +64,6 @@ class Retriever:
         if self._offline is None:
             raise ModelError("An export has no offline encoder. Pass cached vectors to `users`.")
         histories = histories.newest(self.manifest.surfaces, self.manifest.max_tokens)
-        vectors = self._offline.vectors(histories, Views.of_all(histories, self.manifest)).cpu().numpy()
+        vectors = self._offline.vectors(histories, Views.of_all(histories, self.manifest))
         vectors[histories.lengths == 0] = self._model.stand_in().cpu().numpy()
         return self.users(vectors) @ self.items(items).T

@@ -3,7 +3,7 @@
 Times in arrays are microseconds since 1970, UTC.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from longhist.model.inputs.ragged import spans
+from longhist.model.inputs.ragged import offsets_of, ranges, spans
 
 Ints = NDArray[np.int64]
 
@@ -45,6 +45,7 @@ EVENT_SCHEMA = pa.schema(
         "clicked_at": TIME,  # null where the event is not clicked; never before `timestamp`
     }
 )
+RESOLVED_COLUMNS = (*EVENT_SCHEMA.names, "content")
 
 # Events of one instant go in this order. It must not depend on clicks, and the ranker must be able to work it out.
 TIE_BREAKERS = (
@@ -112,7 +113,7 @@ class Timelines:
     def newest(self, surfaces: Mapping[str, str], max_tokens: int) -> Self:
         """What an encoder takes: the newest whole events that fit, of the surfaces that it knows."""
         tokens = self.tokens(surfaces)
-        earlier = _offsets(tokens)
+        earlier = offsets_of(tokens)
         from_here_on = earlier[self.offsets[1:]][self.owner] - earlier[:-1]
         return self.keep((tokens > 0) & (from_here_on <= max_tokens))
 
@@ -126,11 +127,11 @@ class Timelines:
 
     def total(self, per_row: NDArray[np.integer] | NDArray[np.bool_]) -> Ints:
         """Each user's sum, modulo 2**64."""
-        return np.diff(_offsets(per_row)[self.offsets])
+        return np.diff(offsets_of(per_row)[self.offsets])
 
     def keep(self, rows: NDArray[np.bool_]) -> Self:
         """The same users, with only some of their events."""
-        return self if rows.all() else type(self)(self.users, self.events.filter(rows), _offsets(rows)[self.offsets])
+        return self if rows.all() else type(self)(self.users, self.events.filter(rows), offsets_of(rows)[self.offsets])
 
     def between(self, start: int, stop: int) -> Self:
         """The same users, with only this range of the rows."""
@@ -145,9 +146,10 @@ class Timelines:
     def take(self, users: Ints) -> Self:
         """Some of the users, by index, in any order and with any repeats."""
         lengths = self.lengths[users]
-        offsets = _offsets(lengths)
-        rows = np.arange(offsets[-1]) + np.repeat(self.offsets[users] - offsets[:-1], lengths)
-        return type(self)(self.users.take(users), self.events.take(rows), offsets)
+        rows = ranges(self.offsets[users], lengths)
+        is_one_run = len(rows) and (rows[1:] - rows[:-1] == 1).all()
+        events = self.events.slice(rows[0], len(rows)) if is_one_run else self.events.take(rows)
+        return type(self)(self.users.take(users), events, offsets_of(lengths))
 
 
 def click_within(window: timedelta) -> str:
@@ -155,11 +157,11 @@ def click_within(window: timedelta) -> str:
     return f"{WITHIN}{window // timedelta(microseconds=1)}"
 
 
-def resolve(copies: pa.Table, ads_surfaces: Collection[str]) -> Timelines:
+def resolve(copies: pa.Table, ads_surfaces: Collection[str], columns: Sequence[str] = RESOLVED_COLUMNS) -> Timelines:
     """Timelines from rows as logs delivered them, in any order and with any repeats.
 
     Beside the event columns, a row has a `key` that its user's copies of one event share, a hash of its `content`,
-    and an `impression_id` if it is a click that was logged apart.
+    and an `impression_id` if it is a click that was logged apart. The timelines have only `columns`.
     """
     is_earliest, clicks = _earliest(copies)
     is_click, on_ads, times = (
@@ -172,7 +174,7 @@ def resolve(copies: pa.Table, ads_surfaces: Collection[str]) -> Timelines:
     np.minimum.at(clicks, impression, times[click])
     # Clocks disagree, so a click may be stamped before its impression.
     clicks = np.where(on_ads, np.maximum(clicks, times), NEVER)
-    events = _with_clicks(copies.select([*EVENT_SCHEMA.names, "content"]), clicks)
+    events = _with_clicks(copies.select(columns), clicks)
     return Timelines(users, events.take(order).combine_chunks(), offsets)
 
 
@@ -211,7 +213,7 @@ def _in_order(events: pa.Table, rows: Ints) -> tuple[pa.Array, Ints, Ints]:
     owner, times = owners.indices.to_numpy(), micros_of(events["timestamp"])[rows]
     by_time = np.lexsort([times, owner])
     order, is_tied = rows[by_time], _repeats(owner[by_time]) & _repeats(times[by_time])
-    instant, positions = _offsets(~is_tied), events["position"].to_numpy()
+    instant, positions = offsets_of(~is_tied), events["position"].to_numpy()
     # Most ties are a request's impressions, which their positions set apart. Only the rest need every column.
     for names in (TIE_BREAKERS[: TIE_BREAKERS.index("position") + 1], TIE_BREAKERS):
         if not len(tied := _in_runs(is_tied)):
@@ -221,7 +223,7 @@ def _in_order(events: pa.Table, rows: Ints) -> tuple[pa.Array, Ints, Ints]:
         order[tied] = order[tied[pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names])]]
         position = positions[order]
         is_tied &= _repeats(position) | np.isnan(position[1:])
-    return owners.dictionary, order, _offsets(np.bincount(owner, minlength=len(owners.dictionary)))
+    return owners.dictionary, order, offsets_of(np.bincount(owner, minlength=len(owners.dictionary)))
 
 
 def _link_clicks(copies: pa.Table, shown: Ints, clicks: Ints) -> Ints:
@@ -312,9 +314,3 @@ def _codes(column: pa.ChunkedArray) -> Ints:
         column if pa.types.is_integer(column.type) else column.combine_chunks().dictionary_encode("encode").indices
     )
     return np.asarray(integers, np.int64)
-
-
-def _offsets(sizes: NDArray[np.integer] | NDArray[np.bool_]) -> Ints:
-    offsets = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=offsets[1:])
-    return offsets

@@ -43,7 +43,7 @@ class Lists:
 
     def sums(self) -> Ints:
         so_far = offsets_of(self.values)
-        return so_far[self.start + self.length] - so_far[self.start]
+        return np.asarray(so_far[self.start + self.length] - so_far[self.start])
 
 
 def interleaved(parts: Sequence[Lists]) -> tuple[Ints, Ints]:
@@ -68,7 +68,7 @@ def offsets_of(sizes: NDArray[np.integer] | NDArray[np.bool_]) -> Ints:
 
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """Ranges of integers, end to end."""
-    values = (starts + lengths - lengths.cumsum()).repeat(lengths)
+    values: Ints = (starts + lengths - lengths.cumsum()).repeat(lengths)
     values += np.arange(len(values))
     return values
 

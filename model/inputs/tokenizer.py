@@ -18,6 +18,11 @@ log = logging.getLogger(__name__)
 
 Floats = NDArray[np.float32]
 
+COLUMNS = (
+    *("timestamp", "surface", "query", "page", "device", "context_features"),
+    *("item_id", "text", "position", "item_features", "text_embedding"),
+)
+"""Those that `tokenize` reads."""
 MAX_POSITION = 32
 TERM_WEIGHTS = (np.arange(MAX_TERMS + 1).clip(1) ** -0.5).astype(np.float32)
 """By the number of words or features in a column, so that a long text weighs as much as a short one."""

@@ -20,16 +20,18 @@ for too, the segment runs on through the request, and a serves as it is:
     outputs        ^   ^               ^
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from longhist.model.inputs.history import HOUR, NEVER, Ints, Timelines
-from longhist.model.inputs.ragged import spans
+from longhist.model.inputs.ragged import offsets_of, spans
 from longhist.model.manifest import Manifest
 
 CONTEXT, ORGANIC, UNCLICKED, CLICKED = range(4)
@@ -39,6 +41,9 @@ NO_GAP = len(GAP_EDGES) + 1
 GRID = 6 * HOUR
 BOT_EVENTS = 2000
 """In a day. Each cutoff in a history that is too long costs a pass of its own, and a bot has millions."""
+
+Side = Literal["left", "right"]
+OPPOSITE: dict[Side, Side] = {"left": "right", "right": "left"}
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class Tokens:
     def windows(self, reach: int) -> Windows:
         items, last = np.flatnonzero(self.role != CONTEXT), self.outputs
         oldest = np.maximum(self.segment_start[last], self.position[last] - reach)
-        return Windows(items, np.searchsorted(self.position[items], oldest), np.searchsorted(items, last, "right"))
+        return Windows(items, self.position[items].searchsorted(oldest), items.searchsorted(last, "right"))
 
 
 class Views:
@@ -91,12 +96,12 @@ class Views:
         An encoder that looks back only `reach` tokens is given little more than those.
         """
         self._timelines = timelines
-        self._token_start = starts = np.r_[0, np.cumsum(timelines.tokens(manifest.surfaces))]
+        self._token_start = starts = offsets_of(timelines.tokens(manifest.surfaces))
         stop = _search(timelines.owner, timelines.times, owner, cutoff, "left")
-        first = np.maximum(timelines.offsets[owner], np.searchsorted(starts, starts[stop] - manifest.max_tokens))
-        start = first = np.maximum(first, floor).clip(max=stop)
+        first = np.maximum(timelines.offsets[owner], starts.searchsorted(starts[stop] - manifest.max_tokens))
+        start = first = np.minimum(np.maximum(first, floor), stop)
         if reach is not None:
-            start = np.maximum(first, np.searchsorted(starts, starts[stop] - reach, "right") - 1)
+            start = np.maximum(first, starts.searchsorted(starts[stop] - reach, "right") - 1)
             first = np.where(start > first, timelines.offsets[owner], first)  # out of reach, so it makes no difference
 
         self.empty = start == stop
@@ -112,7 +117,8 @@ class Views:
         opening, closing = self._bounds[:-1], self._bounds[1:] - 1
         self.sizes = starts[self._stop[closing]] - starts[self._start[opening]]
         """Tokens in each segment, with one for each request."""
-        self.sizes += np.diff(np.r_[0, np.cumsum(self._request >= 0)][self._bounds])
+        requests_before = offsets_of(self._request >= 0)
+        self.sizes += requests_before[closing + 1] - requests_before[opening]
 
     @classmethod
     def of_all(cls, timelines: Timelines, manifest: Manifest) -> Self:
@@ -154,9 +160,10 @@ class Views:
         """The first view of each segment, and then the number of views."""
         first, start, stop = self._first, self._start, self._stop
         begins = np.ones(len(owner) + 1, bool)
-        begins[1:-1] = (np.diff(owner) != 0) | (np.diff(first) != 0) | (start[1:] > stop[:-1])
+        begins[1:-1] = (owner[1:] != owner[:-1]) | (first[1:] != first[:-1]) | (start[1:] > stop[:-1])
         if max_tokens:
-            begins[1:-1] |= np.diff((self._token_start[stop] - self._token_start[first]) // max_tokens) != 0
+            piece = (self._token_start[stop] - self._token_start[first]) // max_tokens
+            begins[1:-1] |= piece[1:] != piece[:-1]
         # A view that learns of a click on an impression that the view before it saw unclicked needs other tokens.
         event = np.flatnonzero((self._knows_click > 0) & (self._knows_click < len(owner)))
         view = self._knows_click[event]
@@ -171,27 +178,30 @@ class Views:
 
         # 1. The shared tokens: each segment runs from its first view's start to its last view's stop.
         first, start, stop = self._first[bounds[:-1]], self._start[bounds[:-1]], self._stop[bounds[1:] - 1]
-        segment, token = spans(token_start[start], token_start[stop])
-        segment_start = np.searchsorted(segment, np.arange(len(start)))
-        event = np.searchsorted(token_start, token, "right") - 1
-        role = self._roles(token, event, first_view=bounds[segment])
+        event_segment, events = spans(start, stop)
+        sizes = token_start[events + 1] - token_start[events]
+        segment, event = event_segment.repeat(sizes), events.repeat(sizes)
+        segment_start = offsets_of(token_start[stop] - token_start[start])[:-1]
+        role = self._roles(events, sizes, first_view=bounds[event_segment])
 
         # 2. Where each view ends. A request needs a probe unless its context is the shared token at that place.
         request, view_stop = self._request[view], self._stop[view]
         view_end = (segment_start - token_start[start])[segment_of_view] + token_start[view_stop]
         is_probed = (request >= 0) & ((request != view_stop) | (view_stop == stop[segment_of_view]))
-        probes = int(is_probed.sum())
+        probes = np.count_nonzero(is_probed)
 
         # 3. The probes, and then the shared tokens, in one list. A view with no request ends a token earlier.
-        outputs = np.where(is_probed, np.cumsum(is_probed) - 1, probes + view_end - (request < 0))
-        previous_event = np.r_[view_stop[is_probed], event] - 1
-        segment, event = np.r_[segment_of_view[is_probed], segment], np.r_[request[is_probed], event]
-        role, position = np.r_[np.full(probes, CONTEXT), role], np.r_[view_end[is_probed], np.arange(len(token))]
-        gap = np.searchsorted(GAP_EDGES, times[event] - times[previous_event], "right")
+        outputs = np.where(is_probed, is_probed.cumsum() - 1, probes + view_end - (request < 0))
+        position = np.concatenate([view_end[is_probed], np.arange(len(event))])
+        previous_event = np.concatenate([view_stop[is_probed], event]) - 1
+        segment = np.concatenate([segment_of_view[is_probed], segment])
+        event, role = np.concatenate([request[is_probed], event]), np.concatenate([np.full(probes, CONTEXT), role])
+        gap = GAP_EDGES.searchsorted(times[event] - times[previous_event], "right")
         gap[previous_event < first[segment]] = NO_GAP
 
         # 4. Each probe moves to just before the shared token whose position it has.
-        order = np.argsort(position, kind="stable")
+        order, place = position.argsort(kind="stable"), np.empty_like(position)
+        place[order] = np.arange(len(order))
         return self._order[view], Tokens(
             event=event[order],
             role=role[order],
@@ -199,15 +209,27 @@ class Views:
             position=position[order],
             segment_start=segment_start[segment[order]],
             shared=order >= probes,
-            outputs=np.argsort(order)[outputs],
+            outputs=place[outputs],
         )
 
-    def _roles(self, token: Ints, event: Ints, first_view: Ints) -> Ints:
-        """A banner shows as clicked if the first view of its segment to include it knows of the click."""
-        first_to_see = np.maximum(np.searchsorted(self._stop, event, "right"), first_view)
-        action = np.where(self._knows_click[event] <= first_to_see, CLICKED, UNCLICKED)
-        is_second, has_second = token > self._token_start[event], self._token_start[event + 1] - token > 1
-        return np.where(is_second, action, np.where(has_second, CONTEXT, ORGANIC))
+    def _roles(self, events: Ints, sizes: Ints, first_view: Ints) -> Ints:
+        """Of the events' tokens. A banner shows as clicked if the first view of its segment to include it knows so."""
+        first_to_see = np.maximum(self._stop.searchsorted(events, "right"), first_view)
+        action = np.where(self._knows_click[events] <= first_to_see, CLICKED, UNCLICKED)
+        roles = np.where(sizes > 1, action, ORGANIC).repeat(sizes)
+        roles[(sizes.cumsum() - sizes)[sizes > 1]] = CONTEXT
+        return roles
+
+
+def own_events(timelines: Timelines, passes: Sequence[Tokens]) -> tuple[pa.Table, list[Tokens]]:
+    """Only the events that some passes read, and the passes with their events numbered among those."""
+    events = np.concatenate([tokens.event for tokens in passes])
+    first, last = int(events.min()), int(events.max())
+    rows, is_read = timelines.events[first : last + 1], np.zeros(last + 1 - first, bool)
+    is_read[events - first] = True
+    number = offsets_of(is_read)
+    renumbered = [replace(tokens, event=number[tokens.event - first]) for tokens in passes]
+    return rows if number[-1] == len(rows) else rows.filter(is_read), renumbered
 
 
 def with_no_click_pending(timelines: Timelines, manifest: Manifest, rows: Ints) -> tuple[Timelines, Ints]:
@@ -252,8 +274,11 @@ def pack(sizes: Ints, budget: int) -> list[int]:
     return cuts
 
 
-def _search(group: Ints, value: Ints, asked_group: Ints, asked_value: Ints, side: str) -> Ints:
+def _search(group: Ints, value: Ints, asked_group: Ints, asked_value: Ints, side: Side) -> Ints:
     """`searchsorted` for pairs that are sorted by group and then by value."""
-    scale, span = np.sort(value), np.int64(len(value) + 1)
-    asked = scale.searchsorted(asked_value, "left" if side == "left" else "right")
-    return (group * span + scale.searchsorted(value)).searchsorted(asked_group * span + asked)
+    # Values are replaced by their ranks among those of the shorter side, which keeps every comparison across.
+    is_shorter = len(value) <= asked_value.size
+    scale, ranked = np.sort(value if is_shorter else asked_value, None), side if is_shorter else OPPOSITE[side]
+    span = np.int64(len(scale) + 1)
+    pairs = group * span + scale.searchsorted(value, ranked)
+    return pairs.searchsorted(asked_group * span + scale.searchsorted(asked_value, ranked), side)

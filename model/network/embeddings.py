@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from longhist.model.inputs.tokenizer import MAX_POSITION, Fields
 from longhist.model.inputs.views import CLICKED, CONTEXT, NO_GAP, ORGANIC, UNCLICKED, Tokens
 from longhist.model.manifest import Manifest
+from longhist.model.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Embeddings(nn.Module):
         self.terms.detach()[: manifest.size.feature_rows] *= 0.3
 
     def forward(self, fields: Fields) -> Embedded:
-        tensor = partial(torch.as_tensor, device=self.ids.device)
+        tensor = partial(upload, device=self.ids.device)
         rows, offsets, weights = map(tensor, (fields.term_rows, fields.term_offsets, fields.term_weights))
         bags_2EI = F.embedding_bag(rows, self.terms, offsets, mode="sum", per_sample_weights=weights)
         context_EI, item_EI = bags_2EI.unflatten(0, (2, len(fields.surface)))
@@ -72,9 +73,7 @@ class Embeddings(nn.Module):
         return Embedded(tensor(fields.surface), context_EI, item_EI, banner_EI, salience_EH)
 
     def of_tokens(self, events: Embedded, tokens: Tokens) -> Inputs:
-        event_T, role_T, gap_T = (
-            torch.as_tensor(values, device=self.ids.device) for values in (tokens.event, tokens.role, tokens.gap)
-        )
+        event_T, role_T, gap_T = (upload(values, self.ids.device) for values in (tokens.event, tokens.role, tokens.gap))
         context_TI = F.embedding(event_T, events.context_EI) + F.embedding(gap_T, self.gaps)
         banner_TI, surface_T = F.embedding(event_T, events.banner_EI), events.surface_E[event_T]
         if self.gains is not None:  # a mere sum would leave the layers to find out which items the clicks were on

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from longhist.model.inputs.views import Tokens
+from longhist.model.inputs.views import Tokens, Windows
 from longhist.model.manifest import Manifest, Size
 from longhist.model.network.embeddings import Inputs
 from longhist.model.network.interests import Interests
+from longhist.model.transfer import upload
+from longhist.model.workers import workers_for
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -24,6 +26,14 @@ class AttentionPlan:
 
     layers: list[tuple[Tensor | slice, Attend]]
     outputs: Tensor
+
+
+@dataclass(frozen=True)
+class PlannedTokens(Tokens):
+    """With the host's work for one encoder's pass already done."""
+
+    plan: AttentionPlan
+    pooled: Windows
 
 
 class Block(nn.Module):
@@ -85,17 +95,24 @@ class Encoder(nn.Module):
     def device(self) -> torch.device:
         return self.widen.weight.device
 
+    def planned(self, tokens: Tokens) -> Tokens:
+        """With no workers the plan is left until it is needed, since a CPU's is large."""
+        if not workers_for(self.device):
+            return tokens
+        return PlannedTokens(**vars(tokens), plan=self.planner(self, tokens), pooled=tokens.windows(self.reach))
+
     def forward(self, inputs: Inputs, tokens: Tokens) -> Tensor:
         last_VD, pooled_TD = self.run_layers(self, inputs, tokens)
         states_VD: Tensor = self.norm(last_VD)[:, : self.state_width]
         if self.interests is None:
             return states_VD
-        return torch.cat([states_VD, self.interests(pooled_TD, inputs, tokens.windows(self.reach))], 1)
+        windows = tokens.pooled if isinstance(tokens, PlannedTokens) else tokens.windows(self.reach)
+        return torch.cat([states_VD, self.interests(pooled_TD, inputs, windows)], 1)
 
 
 def run_layers(encoder: Encoder, inputs: Inputs, tokens: Tokens) -> tuple[Tensor, Tensor]:
     """Each view's last state, and every token's state at the depth that interests are pooled from."""
-    plan = encoder.planner(encoder, tokens)
+    plan = tokens.plan if isinstance(tokens, PlannedTokens) else encoder.planner(encoder, tokens)
     x_TD = pooled_TD = encoder.widen(inputs.tokens_TI).float()
     for depth, (block, (queries, attend)) in enumerate(zip(encoder.blocks, plan.layers, strict=True), 1):
         x_TD = encoder.run_block(cast(Block, block), x_TD, queries, attend)
@@ -105,7 +122,7 @@ def run_layers(encoder: Encoder, inputs: Inputs, tokens: Tokens) -> tuple[Tensor
 
 def plain_plan(encoder: Encoder, tokens: Tokens) -> AttentionPlan:
     """Every token at every layer, and every pair of tokens."""
-    tensor = partial(torch.as_tensor, device=encoder.device)
+    tensor = partial(upload, device=encoder.device)
     position_T, start_T, shared_T = tensor(tokens.position), tensor(tokens.segment_start), tensor(tokens.shared)
     token_T, slopes_H11 = torch.arange(len(position_T), device=encoder.device), tensor(encoder.slopes)[:, None, None]
 

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from longhist.model.inputs.views import CLICKED, UNCLICKED, Windows
 from longhist.model.manifest import Manifest
 from longhist.model.network.embeddings import Inputs
+from longhist.model.transfer import upload
 
 LOGIT_SCALE = 4.0
 """A rare kind of event needs a logit of about 6 to outweigh the rest, and a small log gives few steps to reach it."""
@@ -39,7 +40,7 @@ class Interests(nn.Module):
         """Each query's bias for each surface and role."""
 
     def forward(self, states_TD: Tensor, inputs: Inputs, windows: Windows) -> Tensor:
-        tensor = partial(torch.as_tensor, device=states_TD.device)
+        tensor = partial(upload, device=states_TD.device)
         item_T = tensor(windows.items)
         states_TD = F.rms_norm(F.embedding(item_T, states_TD), states_TD.shape[1:], eps=1e-6)
         biases_TH = F.embedding((inputs.surface_T * (CLICKED + 1) + inputs.role_T)[item_T], self.surfaces.flatten(0, 1))

@@ -1,11 +1,11 @@
 """The whole model: histories to vectors, and a vector, recent events and banners to logits.
 
 A cached vector is the offline encoder's output, and then the history's counters: see `counters/summary.py`.
+`tokenized`, `counters` and `head_features` run on the host alone, so workers can call them ahead of the device.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,22 +14,30 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from longhist.model.counters import features, summary
+from longhist.model.counters.features import Features
 from longhist.model.counters.population import Population, Statistics
 from longhist.model.inputs.history import Ints
-from longhist.model.inputs.tokenizer import tokenize
+from longhist.model.inputs.tokenizer import Fields, Floats, tokenize
 from longhist.model.inputs.views import Tokens
 from longhist.model.manifest import Manifest
 from longhist.model.network.embeddings import Embedded, Embeddings
 from longhist.model.network.encoder import Encoder
 from longhist.model.network.head import CounterHead
 from longhist.model.network.towers import Towers, inner_products
+from longhist.model.transfer import upload
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    fields: Fields
+    statistics: Statistics | None
+    """None in a model with no counters and no factors."""
 
 
 @dataclass(frozen=True)
 class Events:
     embedded: Embedded
     statistics: Statistics | None
-    """None in a model with no counters and no factors."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +69,7 @@ class Banners:
         return cls(vectors_BW, items_BI, Statistics.joined(statistics) if statistics else None)
 
     def take(self, rows: Ints) -> "Banners":
-        row_B = torch.as_tensor(rows, device=self.vectors_BW.device)
+        row_B = upload(rows, self.vectors_BW.device)
         return Banners(self.vectors_BW[row_B], self.items_BI[row_B], self.statistics and self.statistics.take(rows))
 
 
@@ -81,21 +89,33 @@ class Model(nn.Module):
         self.towers = Towers(manifest)
         self.head = CounterHead(size) if size.counter_cells else None
 
-    def events(self, table: pa.Table, folds: Ints | int = 0) -> Events:
+    def tokenized(self, table: pa.Table, folds: Ints | int = 0) -> Tokenized:
         """Training gives each event its user's fold: see `Population`."""
         fields = tokenize(table, self.manifest)
-        statistics = self.population.statistics(fields.keys, folds) if fields.keys else None
-        return Events(self.embeddings(fields), statistics)
+        return Tokenized(fields, self.population.statistics(fields.keys, folds) if fields.keys else None)
+
+    def embedded(self, tokenized: Tokenized) -> Events:
+        return Events(self.embeddings(tokenized.fields), tokenized.statistics)
+
+    def events(self, table: pa.Table, folds: Ints | int = 0) -> Events:
+        return self.embedded(self.tokenized(table, folds))
 
     def encode(self, encoder: Encoder, events: Events, tokens: Tokens) -> Encoded:
         return Encoded(events, tokens, encoder(self.embeddings.of_tokens(events.embedded, tokens), tokens))
 
     def vectors(self, history: Encoded) -> Tensor:
         """What is cached, for each view of the offline encoder."""
-        if history.events.statistics is None:
-            return history.outputs_VO
-        counters = summary.write(history.events.statistics, history.tokens, self.manifest.size)
-        return torch.cat([history.outputs_VO, torch.as_tensor(counters, device=history.outputs_VO.device)], 1)
+        counters = self.counters(history.events.statistics, history.tokens)
+        return torch.cat([history.outputs_VO, upload(counters, history.outputs_VO.device)], 1)
+
+    def counters(self, statistics: Statistics | None, tokens: Tokens) -> Floats:
+        """For each view of the offline encoder, what follows its output in the cached vector."""
+        if statistics is None:
+            return self.no_counters(len(tokens.outputs))
+        return summary.write(statistics, tokens, self.manifest.size)
+
+    def no_counters(self, views: int) -> Floats:
+        return np.zeros((views, self.manifest.width - self.manifest.size.output_width), np.float32)
 
     def stand_in(self) -> Tensor:
         """The vector of a user with no history."""
@@ -103,29 +123,47 @@ class Model(nn.Module):
 
     def banners(self, events: Events, rows: Ints, *, on_top: bool = True) -> Banners:
         """Section 4.4: training gives a banner the position that it had, and scoring gives every banner the first."""
-        embedded, row_B = events.embedded, torch.as_tensor(rows, device=self.towers.stand_in.device)
+        embedded, row_B = events.embedded, upload(rows, self.towers.stand_in.device)
         items_BI = F.embedding(row_B, embedded.item_EI)
         placed_BI = items_BI + self.embeddings.positions[0] if on_top else F.embedding(row_B, embedded.banner_EI)
         return Banners(self.towers.banner(placed_BI), items_BI, events.statistics and events.statistics.take(rows))
 
-    def logits(self, vectors_VX: Tensor | None, recent: Encoded | None, banners: Banners, view: Ints) -> Tensor:
-        """Of a click on each banner, before calibration. `view` says which user and request each is scored for."""
-        size, tensor = self.manifest.size, partial(torch.as_tensor, device=banners.items_BI.device)
-        offline_VO = None if vectors_VX is None else vectors_VX[:, : size.output_width]
-        outputs = offline_VO, recent.outputs_VO if recent else None
-        users_VW = self.towers.of_users(*outputs).float()
-        logits_B = inner_products(users_VW[:, None], tensor(view), banners.vectors_BW)[:, 0]
-        if self.head is None or banners.statistics is None:
-            return logits_B
-
-        absent_VO = users_VW.new_zeros(len(users_VW), size.output_width)
-        interests_VX = torch.cat([(absent_VO if part is None else part)[:, size.state_width :] for part in outputs], 1)
-        cached = np.zeros((len(users_VW), size.vector_width - size.output_width), np.float32)
-        if vectors_VX is not None:
-            cached = vectors_VX[:, size.output_width :].detach().cpu().numpy()
+    def head_features(
+        self, counters: Floats, recent: tuple[Statistics | None, Tokens] | None, banners: Statistics | None, view: Ints
+    ) -> Features | None:
+        """From each view's cached counters and its recent events. `view` has each banner's."""
+        if self.head is None or banners is None:
+            return None
         latest = None
-        if recent and recent.events.statistics and self.runtime:
-            latest = features.Recent(recent.events.statistics, recent.tokens, self.runtime.reach)
-        counters = features.read(summary.parts(cached, size), latest, banners.statistics, view)
+        if recent and recent[0] and self.runtime:
+            latest = features.Recent(recent[0], recent[1], self.runtime.reach)
+        return features.read(summary.parts(counters, self.manifest.size), latest, banners, view)
+
+    def logits_of(
+        self,
+        offline_VO: Tensor | None,
+        runtime_VO: Tensor | None,
+        banners: Banners,
+        view: Ints,
+        counted: Features | None,
+    ) -> Tensor:
+        """Of a click on each banner, before calibration. `view` says which user and request each is scored for."""
+        size, users_VW = self.manifest.size, self.towers.of_users(offline_VO, runtime_VO).float()
+        logits_B = inner_products(users_VW[:, None], upload(view, users_VW.device), banners.vectors_BW)[:, 0]
+        if self.head is None or counted is None:
+            return logits_B
+        absent_VO = users_VW.new_zeros(len(users_VW), size.output_width)
+        outputs = (absent_VO if part is None else part for part in (offline_VO, runtime_VO))
+        interests_VX = torch.cat([part[:, size.state_width :] for part in outputs], 1)
         interests_VHI = interests_VX.unflatten(1, (2 * size.interests, size.input_width))
-        return torch.add(logits_B, self.head(counters, view, interests_VHI, banners.items_BI, logits_B))
+        return torch.add(logits_B, self.head(counted, view, interests_VHI, banners.items_BI, logits_B))
+
+    def logits(self, vectors_VX: Tensor | None, recent: Encoded | None, banners: Banners, view: Ints) -> Tensor:
+        """Both of the above, for a request that cannot be prepared ahead. It waits for the device."""
+        offline_VO, counters = None, self.no_counters(len(recent.outputs_VO) if recent else 0)
+        if vectors_VX is not None:
+            offline_VO, counters_VX = vectors_VX.tensor_split([self.manifest.size.output_width], 1)
+            counters = counters_VX.detach().cpu().numpy()
+        events = (recent.events.statistics, recent.tokens) if recent else None
+        counted = self.head_features(counters, events, banners.statistics, view)
+        return self.logits_of(offline_VO, recent.outputs_VO if recent else None, banners, view, counted)

@@ -1,6 +1,7 @@
 """After each fault, a rerun ends in the state of one clean run."""
 
 import contextlib
+import itertools
 import json
 import os
 import pickle
@@ -162,17 +163,16 @@ def test_shard_that_is_stopped_resumes_from_its_last_part(project, monkeypatch):
     project.log("1.csv", crowd(30))
     project.load()
     planned = project.run("plan", "--model", project.new_model())["plan"]
-    encode, calls = BatchEncoder.encode, iter(range(2))
+    encode_each = BatchEncoder.encode_each
 
     def pre_empted(*arguments):
-        if next(calls, None) is None:
-            raise OSError("pre-empted")
-        return encode(*arguments)
+        yield from itertools.islice(encode_each(*arguments), 2)
+        raise OSError("pre-empted")
 
     with monkeypatch.context() as patch:
         patch.setattr("longhist.jobs.refresh.encode.USERS_AT_ONCE", 10)
         patch.setattr("longhist.jobs.refresh.encode.PART_SECONDS", 0)
-        patch.setattr(BatchEncoder, "encode", pre_empted)
+        patch.setattr(BatchEncoder, "encode_each", pre_empted)
         project.fail("encode", "--plan", planned)
     report = project.run("encode", "--plan", planned)
     assert (report["encoded"], report["unchanged"]) == (10, 20)

@@ -29,7 +29,7 @@ def test_vector_at_any_cutoff_is_that_of_the_history_at_that_cutoff(seed, max_to
     views = Views(timelines, manifest, timelines.owner, cutoffs)
     together = Runner(model, model.offline).vectors(timelines, views)
     torch.testing.assert_close(together, alone, atol=1e-3, rtol=0)
-    assert together[:, -manifest.size.counter_cells :].equal(alone[:, -manifest.size.counter_cells :])
+    assert np.array_equal(together[:, -manifest.size.counter_cells :], alone[:, -manifest.size.counter_cells :])
     assert (views.empty == (histories.lengths == 0)).all()
 
 

@@ -113,14 +113,14 @@ def test_shard_that_stalls_and_finishes_last_loses_to_a_run_on_newer_timelines(p
     project.load()
     stalled = project.run("plan", "--cutoff", day(4))
     project.log("3.csv", [event("1", 3.5)])
-    encode_batch = BatchEncoder.encode
+    encode_batch = BatchEncoder.encode_each
 
     def stall(*arguments):
         monkeypatch.undo()
         assert project.run("refresh", "--cutoff", day(4))["encoded"] == 1
         return encode_batch(*arguments)
 
-    monkeypatch.setattr(BatchEncoder, "encode", stall)
+    monkeypatch.setattr(BatchEncoder, "encode_each", stall)
     assert project.run("encode", "--plan", stalled["plan"])["encoded"] == 1
     for _ in range(2):
         project.run("publish")
