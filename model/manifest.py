@@ -11,7 +11,9 @@ FORMAT_VERSION = 2
 MANIFEST_FILE = "manifest.json"
 MAX_VECTOR_WIDTH = 1024
 TOTALS = 8
-"""The numbers that a vector's counters take beside their cells."""
+"""The numbers that sum up a history's impressions and clicks."""
+TRAITS = 4
+"""The numbers that sum up how all users took a key."""
 CELLS_PER_SET = 8
 
 Architecture = Literal["split", "ceiling", "runtime_only", "no_aware"]
@@ -41,7 +43,7 @@ class Size:
     """The channels of an encoder's last state that are in its output."""
     interests: int = 3
     factors: int = 32
-    counter_cells: int = 664
+    counter_cells: int = 624
     shortcuts: bool = True
     """The action scales the banner, each tower has a linear path, and a gate lets the cached vector in slowly."""
     runtime_alibi: bool = False
@@ -53,8 +55,13 @@ class Size:
         return self.state_width + self.interests * self.input_width
 
     @property
+    def beside_cells(self) -> int:
+        """What a vector with counts also has: the totals and the slopes."""
+        return TOTALS + 2 * TRAITS + self.factors
+
+    @property
     def vector_width(self) -> int:
-        return self.output_width + self.factors + (self.counter_cells and TOTALS + self.counter_cells)
+        return self.output_width + self.factors + (self.counter_cells and self.beside_cells + self.counter_cells)
 
     def as_published(self) -> Self:
         return replace(
@@ -74,7 +81,7 @@ SIZES = {
         feature_rows=2**15,
         word_rows=2**17,
         state_width=64,
-        counter_cells=728,
+        counter_cells=688,
         runtime_alibi=True,
     ),
     "small": Size(
@@ -88,7 +95,7 @@ SIZES = {
         feature_rows=2**12,
         word_rows=2**15,
         state_width=32,
-        counter_cells=856,
+        counter_cells=816,
         runtime_alibi=True,
     ),
     "tiny": Size(
@@ -103,7 +110,7 @@ SIZES = {
         word_rows=2**13,
         state_width=16,
         factors=8,
-        counter_cells=48,
+        counter_cells=32,
         runtime_alibi=True,
     ),
 }

@@ -5,7 +5,7 @@ from typing import Any
 
 from longhist.jobs.config import Config
 from longhist.jobs.errors import UsageError
-from longhist.model.manifest import CELLS_PER_SET, MAX_VECTOR_WIDTH, SIZES, TOTALS, Manifest, Size, Variant
+from longhist.model.manifest import CELLS_PER_SET, MAX_VECTOR_WIDTH, SIZES, Manifest, Size, Variant
 from longhist.model.training.recipe import RECIPES, Recipe
 
 HEAD_WIDTH = 64
@@ -53,7 +53,7 @@ def _size(config: Config) -> Size:
     most, least = settings.vector_width or MAX_VECTOR_WIDTH, replace(size, counter_cells=0).vector_width
     if least > most:
         raise UsageError(f"These settings need a vector of {least} numbers, but model.vector_width allows {most}.")
-    spare = (settings.vector_width or named.vector_width) - least - TOTALS
+    spare = (settings.vector_width or named.vector_width) - least - size.beside_cells
     return size if settings.as_published else replace(size, counter_cells=max(0, spare - spare % CELLS_PER_SET))
 
 

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from longhist.model.counters import table, totals
-from longhist.model.counters.population import CLICKS, ORGANIC, SHOWN, USERS, Statistics
+from longhist.model.counters import slopes, table, totals
+from longhist.model.counters.population import Statistics
 from longhist.model.counters.summary import Summary, shrunk
 from longhist.model.counters.totals import MARKS, TOKEN_BITS, TOKEN_MASK, Doubles
 from longhist.model.inputs.history import Ints
 from longhist.model.inputs.keys import HASH_BITS, KINDS, kind_of
 from longhist.model.inputs.tokenizer import Floats
 from longhist.model.inputs.views import NO_GAP, Tokens
-from longhist.model.manifest import TOTALS
+from longhist.model.manifest import TOTALS, TRAITS
 
 LATEST_EVENTS = (20, 10, 5, 2, 1)
 """A user's totals are taken over all the recent events, and over each of these numbers of them."""
@@ -23,11 +23,11 @@ MINUTE = 60_000_000
 NEVER_ENGAGED = 1.5
 KEY_BITS = HASH_BITS + KINDS.bit_length()
 
-POPULATION_FEATURES, LIKENESS_FEATURES, RECENT_KEY_FEATURES = 5, 2, MARKS + 1
-SLOPE_WINDOWS = 2
-RECENT_USER_FEATURES = (MARKS + 1) * (1 + len(LATEST_EVENTS)) + SLOPE_WINDOWS + RECENT_KEY_FEATURES + 2
-PER_KEY = POPULATION_FEATURES + 2 * LIKENESS_FEATURES + table.FEATURES + RECENT_KEY_FEATURES
-PER_USER = TOTALS + RECENT_USER_FEATURES
+LIKENESS_FEATURES, RECENT_KEY_FEATURES = 2, MARKS + 1
+RECENT_USER_FEATURES = (MARKS + 1) * (1 + len(LATEST_EVENTS)) + RECENT_KEY_FEATURES + 2
+PER_KEY = TRAITS + 2 * LIKENESS_FEATURES + table.FEATURES + RECENT_KEY_FEATURES
+PER_USER = TOTALS + RECENT_USER_FEATURES + 4 * TRAITS
+PER_BANNER = 2 * slopes.PREDICTIONS
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class Features:
     """A request's banners share most of their words and features, so each of a view's keys has only one row."""
 
     of_users: Floats
+    of_banners: Floats
     of_keys: Floats
     view: Ints
     """For each row of `of_keys`, as is `kind`."""
@@ -80,20 +81,12 @@ class Recent:
         latest = totals.scaled(counts, self._statistics).reshape(len(stop), -1)
         times = np.r_[self._statistics.keys.times[self._tokens.event[self._windows.items]], 0]
         spans = np.where(starts < stop[:, None], _age(self._now[:, None] - times[starts]), NEVER_ENGAGED)
-        slopes = self._slopes(starts[:, :SLOPE_WINDOWS], stop[:, None])
         on_this_page = self.of_keys(np.arange(len(stop)), self._statistics.keys.context[self._request])
         gap = self._tokens.gap[self._tokens.outputs]
-        return np.column_stack([latest, 2 * spans - 1, slopes, on_this_page, gap / 10 - 1, gap == NO_GAP])
+        return np.column_stack([latest, 2 * spans - 1, on_this_page, gap / 10 - 1, gap == NO_GAP])
 
-    def _slopes(self, start: Ints, stop: Ints) -> Doubles:
-        """How far the user's clicks follow the items' click rates, in log odds. One who clicks blindly has 0."""
-        statistics, (shown, clicked) = self._statistics, self._marks.T[:2]
-        odds = shown * _log_odds(statistics, statistics.item_rows[self._tokens.event[self._windows.items]])
-        so_far = totals.running(np.stack([shown, clicked, odds, clicked * odds, odds * odds], 1))
-        count, y, x, xy, xx = np.moveaxis(so_far[stop] - so_far[start], 2, 0)
-        count, mean = count.clip(1), statistics.population.mean_click_rate
-        # One Newton step of a logistic regression, under a prior of about 1.
-        return np.asarray((xy - x * y / count) / (mean * (1 - mean) * (xx - x * x / count) + 1))
+    def slopes(self) -> Doubles:
+        return slopes.fit(self._statistics, self._tokens, self._windows.items, self._windows.start, self._windows.stop)
 
     def factors(self) -> Doubles:
         items, start, stop = self._windows.items, self._windows.start, self._windows.stop
@@ -109,33 +102,24 @@ def read(cached: Summary, recent: Recent | None, banners: Statistics, view: Ints
     population_rows[rows] = banners.key_rows
 
     users = len(cached.totals)
+    fits = cached.slopes, recent.slopes() if recent else np.zeros_like(cached.slopes)
+    items = banners.traits(banners.item_rows), banners.factors(banners.item_rows)
+    of_banner = np.concatenate([slopes.predict(fit, view, *items) for fit in fits], 1)
     of_users: list[Floats | Doubles] = [
         cached.totals,
         recent.of_users() if recent else np.zeros((users, RECENT_USER_FEATURES)),
+        *(fit[:, : 2 * TRAITS] for fit in fits),
     ]
     factors = banners.factors(population_rows)
     of_keys: list[Floats | Doubles] = [
-        _of_population(banners, population_rows),
+        banners.traits(population_rows),
         table.read(cached.tables, user, keys),
         _likeness(cached.factors, user, factors),
         recent.of_keys(user, keys) if recent else np.zeros((len(keys), RECENT_KEY_FEATURES)),
         _likeness(recent.factors(), user, factors) if recent else np.zeros((len(keys), LIKENESS_FEATURES)),
     ]
     of_user, of_key = (np.concatenate(columns, 1, dtype=np.float32) for columns in (of_users, of_keys))
-    return Features(of_user, of_key, user, kind_of(keys), rows, bag_sizes)
-
-
-def _of_population(banners: Statistics, rows: Ints) -> Floats:
-    """How common each key is, how much it is clicked, and how often those who engage with it come back."""
-    counts, odds = banners.counts(rows), _log_odds(banners, rows)
-    repeats = np.log((counts[:, CLICKS] + counts[:, ORGANIC] + 1.5) / (counts[:, USERS] + 1))
-    return np.column_stack([np.log1p(counts[:, [SHOWN, CLICKS, ORGANIC]]) / 3 - 1, odds, repeats])
-
-
-def _log_odds(statistics: Statistics, rows: Ints) -> Floats:
-    """Of a click on each key, over those of any click."""
-    rate, mean = statistics.click_rates(rows), statistics.population.mean_click_rate
-    return np.asarray(np.log(rate / (1 - rate) * ((1 - mean) / mean)))
+    return Features(of_user, of_banner, of_key, user, kind_of(keys), rows, bag_sizes)
 
 
 def _likeness(of_users: Floats | Doubles, user: Ints, of_keys: Floats) -> Floats:

@@ -13,6 +13,7 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
 from longhist.model.inputs.hashing import stable_hash
@@ -96,6 +97,23 @@ class Statistics:
     def click_rates(self, rows: Ints) -> Floats:
         counts, prior = self.counts(rows), np.float32(PRIOR_IMPRESSIONS * self.population.mean_click_rate)
         return (counts[:, CLICKS] + prior) / (counts[:, SHOWN] + PRIOR_IMPRESSIONS)
+
+    def traits(self, rows: Ints) -> Floats:
+        """Of each key: its impressions, its organic events, its log odds of a click, and how often users come back."""
+        counts, rate, mean = self.counts(rows), self.click_rates(rows), self.population.mean_click_rate
+        repeats = (counts[:, CLICKS] + counts[:, ORGANIC] + 1.5) / (counts[:, USERS] + 1)
+        traits = np.log(
+            [counts[:, SHOWN] + 1, counts[:, ORGANIC] + 1, rate / (1 - rate) * ((1 - mean) / mean), repeats]
+        )
+        traits[:2] = traits[:2] / 3 - 1
+        return np.asarray(traits.T)
+
+    def as_if_new(self, is_new: NDArray[np.bool_]) -> "Statistics":
+        """As if nobody had seen some events' items before, nor the keys that owe most of their counts to them."""
+        event, unknown = np.arange(len(is_new)).repeat(np.diff(self.keys.offsets)), len(self.population.keys) - 1
+        of_keys, of_items = (self.counts(rows)[:, :USERS].sum(1) for rows in (self.key_rows, self.item_rows))
+        key_rows = np.where(is_new[event] & (of_keys <= 2 * of_items[event]), unknown, self.key_rows)
+        return Statistics(self.keys, self.population, key_rows, np.where(is_new, unknown, self.item_rows))
 
     def entries(self, events: Ints) -> tuple[Ints, Ints]:
         """The keys of some events, end to end: for each, which of `events` it is of, and its place in `keys.values`."""

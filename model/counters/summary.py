@@ -2,6 +2,7 @@
 
 factors   the sum of the factors of the items engaged with, over the root of its length
 totals    impressions, engagements, click rate and surprise: of the history, and of its newest quarter
+slopes    which kinds of item the user clicks more than others do: see `slopes.py`
 cells     engagement counts by key: see `table.py`
 """
 
@@ -10,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from longhist.model.counters import table, totals
+from longhist.model.counters import slopes, table, totals
 from longhist.model.counters.population import Statistics
 from longhist.model.inputs.tokenizer import Floats
 from longhist.model.inputs.views import Tokens
@@ -21,6 +22,7 @@ from longhist.model.manifest import TOTALS, Size
 class Summary:
     factors: Floats
     totals: Floats
+    slopes: Floats
     tables: NDArray[np.float16]
 
 
@@ -35,13 +37,14 @@ def write(statistics: Statistics, tokens: Tokens, size: Size) -> Floats:
         so_far = totals.running(totals.marks(statistics, tokens, windows.items))
         for start in (windows.start, table.newest_quarter(windows)):
             columns.append(totals.scaled(so_far[windows.stop] - so_far[start], statistics))
+        columns.append(slopes.fit(statistics, tokens, windows.items, windows.start, windows.stop))
         columns.append(table.write(statistics, tokens, windows, size.counter_cells))
     return np.concatenate(columns, 1, dtype=np.float32)[view]
 
 
 def parts(written: Floats, size: Size) -> Summary:
-    factors, overall, cells = np.split(written, [size.factors, size.factors + TOTALS], 1)
-    return Summary(factors, overall, cells.astype(np.float16, order="C"))
+    factors, overall, fits, cells = np.split(written, size.factors + np.array([0, TOTALS, size.beside_cells]), 1)
+    return Summary(factors, overall, fits, cells.astype(np.float16, order="C"))
 
 
 def shrunk(sums: totals.Doubles) -> totals.Doubles:

@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from longhist.model.counters.population import Statistics
 from longhist.model.inputs.history import Ints
+from longhist.model.inputs.tokenizer import Floats
 from longhist.model.inputs.views import CLICKED, ORGANIC, Tokens
 
 Doubles = NDArray[np.float64]
@@ -16,14 +17,15 @@ MARKS = 4
 
 
 def marks(statistics: Statistics, tokens: Tokens, items: Ints) -> Doubles:
-    """What each of the tokens `items` counts for: an impression, a click, an organic event, and a surprise.
-
-    The surprise is the click minus the item's click rate. It tells a user who clicks much from one shown good ads.
-    """
+    """What each of the tokens `items` counts for: an impression, a click, an organic event, and a surprise."""
     role = tokens.role[items]
-    is_ad, clicked = role != ORGANIC, role == CLICKED
-    surprise = is_ad * (clicked - statistics.click_rates(statistics.item_rows[tokens.event[items]]))
-    return np.stack([is_ad, clicked, ~is_ad, surprise], 1, dtype=np.float64)
+    is_ad = role != ORGANIC
+    return np.stack([is_ad, role == CLICKED, ~is_ad, is_ad * surprises(statistics, tokens, items)], 1, dtype=np.float64)
+
+
+def surprises(statistics: Statistics, tokens: Tokens, ads: Ints) -> Floats:
+    """The click minus the item's click rate. It tells a user who clicks much from one who is shown good ads."""
+    return np.asarray((tokens.role[ads] == CLICKED) - statistics.click_rates(statistics.item_rows[tokens.event[ads]]))
 
 
 def is_engagement(tokens: Tokens, items: Ints) -> NDArray[np.bool_]:
@@ -37,11 +39,17 @@ def running(values: NDArray[np.floating]) -> Doubles:
     return totals.cumsum(0, out=totals)
 
 
+def sums(values: NDArray[np.floating], start: Ints, stop: Ints) -> Doubles:
+    """Of each range of rows."""
+    so_far = running(values)
+    return so_far[stop] - so_far[start]
+
+
 def factor_sums(statistics: Statistics, tokens: Tokens, items: Ints, start: Ints, stop: Ints) -> Doubles:
     """For each range of `items`, the sum of the factors of those that were engaged with."""
     engaged = np.flatnonzero(is_engagement(tokens, items))
-    totals = running(statistics.factors(statistics.item_rows[tokens.event[items[engaged]]]))
-    return totals[np.searchsorted(engaged, stop)] - totals[np.searchsorted(engaged, start)]
+    factors = statistics.factors(statistics.item_rows[tokens.event[items[engaged]]])
+    return sums(factors, engaged.searchsorted(start), engaged.searchsorted(stop))
 
 
 def scaled(counts: Doubles, statistics: Statistics) -> Doubles:

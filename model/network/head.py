@@ -31,7 +31,7 @@ class CounterHead(nn.Module):
         self.user = nn.Linear(features.PER_USER, HIDDEN, bias=False)
         self.pool = nn.Linear(HIDDEN, POOLED)
         self.likeness = nn.Parameter(torch.eye(size.input_width))
-        width = KINDS * POOLED + features.PER_USER + 2 * size.interests + 1
+        width = KINDS * POOLED + features.PER_USER + features.PER_BANNER + 2 * size.interests + 1
         self.mlp = nn.Sequential(nn.Linear(width, 64), nn.GELU(), nn.Linear(64, 1))
         self.direct = nn.Linear(width, 1, bias=False)
 
@@ -52,5 +52,14 @@ class CounterHead(nn.Module):
         interests_VHI = F.normalize(interests_VHI @ self.likeness, dim=2)
         cosines_BH = inner_products(interests_VHI, view_B, F.normalize(items_BI @ self.likeness)).float()
         users_BU = F.embedding(view_B, users_VU)
-        inputs_BX = torch.cat([pooled_BP.view(-1, KINDS * POOLED), users_BU, 3 * cosines_BH, logits_B[:, None]], 1)
+        inputs_BX = torch.cat(
+            [
+                pooled_BP.view(-1, KINDS * POOLED),
+                users_BU,
+                tensor(counters.of_banners),
+                3 * cosines_BH,
+                logits_B[:, None],
+            ],
+            1,
+        )
         return torch.add(self.mlp(inputs_BX), self.direct(inputs_BX))[:, 0].float()

@@ -53,7 +53,8 @@ class Interests(nn.Module):
         # A last channel of ones makes the softmax's denominator beside its numerator.
         weighted_THI = logits_TH.clamp(max=MAX_LOGIT).exp()[:, :, None] * F.pad(values_TI, (0, 1), value=1)[:, None]
         # In fp32, the running total would carry the rounding of one user into the next.
-        totals = F.pad(weighted_THI.flatten(1).double().cumsum(0), (0, 0, 1, 0))
-        sums = F.embedding(tensor(windows.stop), totals) - F.embedding(tensor(windows.start), totals)
-        sums_VHI = sums.float().unflatten(1, (len(self.queries), -1))
+        # A GPU scans the last axis in parallel, and any other with one thread for each channel.
+        totals = F.pad(weighted_THI.flatten(1).T.contiguous().double().cumsum(1), (1, 0))
+        sums = totals.index_select(1, tensor(windows.stop)) - totals.index_select(1, tensor(windows.start))
+        sums_VHI = sums.T.float().unflatten(1, (len(self.queries), -1))
         return torch.flatten(sums_VHI[..., :-1] / (sums_VHI[..., -1:] + self.log_prior.exp()[:, None]), 1)

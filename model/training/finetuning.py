@@ -1,17 +1,19 @@
 """The losses of fine-tuning. One pass of each encoder over a user serves all their impressions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from longhist.model.counters.population import folds_of
 from longhist.model.inputs.history import HOUR, Ints, Timelines
+from longhist.model.inputs.keys import identities
 from longhist.model.inputs.tokenizer import surface_numbers
 from longhist.model.inputs.views import Views, with_no_click_pending
 from longhist.model.network.model import Events, Model
@@ -20,6 +22,7 @@ from longhist.model.training.batches import Batch, item_hashes, labels_of
 REFRESH_PERIODS = np.array([24, 7 * 24]) * HOUR
 """Those who click are refreshed daily and the rest weekly, so under a lag of two days a vector is two to nine old."""
 NEGATIVES = 256
+DRAWS = 4096
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,10 @@ class Choices:
 class Finetuning(nn.Module):
     name: str
 
-    def __init__(self, model: Model, vector_dropout: float = 0) -> None:
+    def __init__(self, model: Model, vector_dropout: float = 0, new_items: float = 0) -> None:
         super().__init__()
         self.model, self.manifest, self.vector_dropout = model, model.manifest, vector_dropout
+        self.new_items = new_items
 
     def choices(self, batch: Batch, rng: np.random.Generator) -> Choices | None:
         raise NotImplementedError
@@ -90,6 +94,9 @@ class ClickFinetuning(Finetuning):
         """With each banner in the position that it really had, so that the user tower need not explain position."""
         model, served, recent = self.model, np.arange(len(rows)), None
         events = model.events(timelines.events, self.folds(timelines))
+        if events.statistics and self.new_items:
+            is_new = _new_to_each_user(identities(events.statistics.keys), timelines, self.new_items, rng)
+            events = replace(events, statistics=events.statistics.as_if_new(is_new))
         if model.runtime is not None:
             served, tokens = Views.of_requests(timelines, self.manifest, rows).tokens()
             recent = model.encode(model.runtime, events, tokens)
@@ -127,5 +134,13 @@ class RetrievalFinetuning(Finetuning):
         return Choices(logits_VN, logits_VN.new_zeros(len(rows), dtype=torch.long))
 
 
-def finetuning_of(model: Model, vector_dropout: float = 0) -> Finetuning:
-    return (ClickFinetuning if model.manifest.predicts_clicks else RetrievalFinetuning)(model, vector_dropout)
+def _new_to_each_user(items: Ints, timelines: Timelines, share: float, rng: np.random.Generator) -> NDArray[np.bool_]:
+    """For each event. Most users meet few new items, as under a young version, and some many, as under an old one."""
+    shares, salts = 3 * share * rng.random(len(timelines)) ** 2, rng.integers(DRAWS, size=len(timelines))
+    return np.asarray(rng.random(DRAWS)[(items + salts[timelines.owner]) % DRAWS] < shares[timelines.owner])
+
+
+def finetuning_of(model: Model, vector_dropout: float = 0, new_items: float = 0) -> Finetuning:
+    return (ClickFinetuning if model.manifest.predicts_clicks else RetrievalFinetuning)(
+        model, vector_dropout, new_items
+    )

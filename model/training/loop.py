@@ -79,7 +79,7 @@ class Training:
 
     def _finetune(self, model: Model, backbone: Backbone, progress: Progress, is_continued: bool) -> Validation | None:
         """A batch is a few users, so the weights jitter. What is validated and kept is their moving average."""
-        objective = finetuning_of(model, self.recipe.vector_dropout)
+        objective = finetuning_of(model, self.recipe.vector_dropout, self.recipe.new_items)
         stepper = Stepper(objective, self.manifest, self.recipe, self.device)
         average, best = copy.deepcopy(model), copy.deepcopy(model).cpu()
         model.population = average.population = self.population

@@ -21,6 +21,9 @@ class Recipe:
     """Warm up, and fall to nothing, in place of the halvings."""
     vector_dropout: float = 0.02
     """The share of impressions that get the stand-in vector, though their user has a history."""
+    new_items: float = 0.2
+    """The share of items whose population statistics are hidden. Training would otherwise never meet a popular item
+    that has none, though in serving every new ad is one."""
 
     # Paces are multiples of the learning rate.
     readout_pace: float = 10

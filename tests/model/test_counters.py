@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up_events import START, made_up_rows, made_up_timelines, manifest_of, random_model, timelines_of
 
-from longhist.model.counters import features, summary, table, totals
+from longhist.model.counters import features, slopes, summary, table, totals
 from longhist.model.counters.population import CLICKS, FOLDS, ORGANIC, SHOWN, USERS, Population, folds_of
 from longhist.model.inference.encoding import BatchEncoder
 from longhist.model.inputs.keys import ITEM, WORD, identities, kind_of
@@ -98,6 +98,57 @@ def test_recent_counters_are_those_of_the_events_in_reach_with_the_clicks_that_h
         age = np.log1p((now - engaged.max()) / features.MINUTE) / 10 if len(engaged) else features.NEVER_ENGAGED
         expected = [*totals.scaled(np.array([counts]), statistics)[0], age - features.NEVER_ENGAGED]
         assert recent.of_keys(np.array([view]), np.array([key]))[0] == pytest.approx(expected, abs=1e-6)
+
+
+@settings(max_examples=15)
+@given(seed=st.integers(0, 10**6))
+def test_slopes_at_any_cutoff_are_the_ridge_regression_of_the_surprises_so_far(seed):
+    manifest, timelines = manifest_of(), made_up_timelines(seed, [40, 1, 15])
+    statistics, cutoffs = statistics_of(timelines, manifest), timelines.times + 1
+    served, tokens = Views(timelines, manifest, timelines.owner, cutoffs).tokens()
+    fits = summary.parts(summary.write(statistics, tokens, manifest.size), manifest.size).slopes
+    is_ad, rate = timelines.tokens(manifest.surfaces) == 2, statistics.population.mean_click_rate
+
+    for fit, row in list(zip(fits, served, strict=True))[::4]:
+        seen = is_ad & (timelines.owner == timelines.owner[row]) & (timelines.times < cutoffs[row])
+        if not seen.any():
+            assert not fit.any()
+            continue
+        rows = statistics.item_rows[seen]
+        surprises = (timelines.click_times[seen] < cutoffs[row]) - statistics.click_rates(rows)
+        traits, factors = statistics.traits(rows), statistics.factors(rows)
+        centred, variance = traits - traits.mean(0), rate * (1 - rate)
+        of_traits = surprises @ centred / (variance * (centred**2).sum(0) + 1)
+        of_factors = surprises @ (factors - factors.mean(0)) / np.sqrt(variance * len(rows) + 2.5)
+        assert fit == pytest.approx([*traits.mean(0), *of_traits, *of_factors], abs=1e-4)
+
+
+def test_vector_of_a_user_who_goes_against_the_crowd_expects_clicks_on_what_others_ignore():
+    def ads(user, likes):
+        shown = [{"user": user, "timestamp": START + n, "surface": "feed", "item_id": f"item{n}"} for n in range(20)]
+        return [ad | {"clicked_at": ad["timestamp"] if n % 2 == likes else None} for n, ad in enumerate(shown)]
+
+    manifest, crowd = manifest_of(), timelines_of([ad for user in range(9) for ad in ads(str(user), user < 8)])
+    statistics = statistics_of(crowd, manifest)
+    served, tokens = Views(crowd, manifest, np.array([0, 8]), np.full(2, START + 100)).tokens()
+    fits = summary.parts(summary.write(statistics, tokens, manifest.size), manifest.size).slopes[np.argsort(served)]
+    rows = statistics.item_rows[[0, 1, 0, 1]]  # ignored by most, and clicked by most
+    by_click_rate = slopes.predict(fits, np.array([0, 0, 1, 1]), statistics.traits(rows), statistics.factors(rows))[
+        :, 2
+    ]
+    assert np.sign(by_click_rate).tolist() == [-1, 1, 1, -1]
+    assert by_click_rate[2] > 3 * by_click_rate[1]
+
+
+def test_item_that_training_shows_as_new_takes_its_own_words_with_it_and_leaves_those_that_it_shares():
+    manifest, timelines = manifest_of(), made_up_timelines(0, [40] * 40)
+    statistics, is_new = statistics_of(timelines, manifest), np.arange(len(timelines.events)) % 2 == 0
+    hidden = statistics.as_if_new(is_new)
+    assert hidden.counts(hidden.item_rows).any(1).tolist() == (~is_new).tolist()
+    assert not hidden.factors(hidden.item_rows[is_new]).any()
+    # The id, the text, the line, the brand, and the words of "kind1 thing7".
+    new, old = (hidden.counts(hidden.key_rows[entries_of(hidden, row)]).any(1).tolist() for row in (0, 1))
+    assert (new[:6], all(old)) == ([False, False, False, True, True, False], True)
 
 
 def test_population_counts_everyone_and_each_fold_leaves_out_its_own_users(tmp_path):
