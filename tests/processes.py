@@ -1,8 +1,11 @@
 """Waiting for other processes."""
 
+import sys
 import time
 
 import psutil
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def eventually(condition, seconds=240):

@@ -24,8 +24,7 @@ def tune(encoder: Encoder, precision: Precision, *, emulate: bool = False, compi
     # Emulation always rounds attention too, so that its verdict does not depend on the machine that gives it.
     dtype = torch.bfloat16 if precision != "fp32" and (emulate or has_bf16(encoder.device)) else torch.float32
     if encoder.device.type == "cuda" and compiled and not emulate:
-        apply_flex_attention(encoder, dtype, frozen=True)
-        apply_compile(encoder)
+        apply_compiled_layers(encoder, dtype, frozen=True)
     else:
         apply_tiled_attention(encoder, dtype, frozen=True)
         if encoder.device.type == "cpu" and encoder.widen.out_features >= MIN_WIDTH:
@@ -36,31 +35,22 @@ def tune(encoder: Encoder, precision: Precision, *, emulate: bool = False, compi
 
 def tune_for_training(encoder: Encoder, dtype: torch.dtype) -> None:
     if encoder.device.type == "cuda":
-        apply_flex_attention(encoder, dtype)
-        apply_compile(encoder)
+        apply_compiled_layers(encoder, dtype)
     else:
         apply_tiled_attention(encoder, dtype)
-        apply_recomputation(encoder)
+        apply_recomputation(encoder, KEPT_VALUES)
 
 
 def apply_tiled_attention(encoder: Encoder, dtype: torch.dtype, *, frozen: bool = False) -> None:
     encoder.planner = partial(tuned_plan, partial(tiled, band_H=bands_of(encoder, frozen=frozen), dtype=dtype))
 
 
-def apply_flex_attention(encoder: Encoder, dtype: torch.dtype, *, frozen: bool = False) -> None:
-    from longhist.model.fast.cuda import flex
+def apply_compiled_layers(encoder: Encoder, dtype: torch.dtype, *, frozen: bool = False) -> None:
+    """FlexAttention, with norms, GELU and quantising fused with their neighbours."""
+    from longhist.model.fast import cuda  # the compiler is slow to import
 
-    encoder.planner = partial(tuned_plan, partial(flex, band_H=bands_of(encoder, frozen=frozen), dtype=dtype))
-
-
-def apply_compile(encoder: Encoder) -> None:
-    """Compile what lies on either side of attention, which fuses norms, GELU and quantising with their neighbours."""
-    project, mix = torch.compile(Block.project, dynamic=True), torch.compile(Block.mix, dynamic=True)
-
-    def run_block(block: Block, x_KD: Tensor, queries: Tensor | slice, attend: Attend) -> Tensor:
-        return mix(block, x_KD[queries], attend(*project(block, x_KD, queries)))
-
-    encoder.run_block = run_block
+    flex = partial(cuda.flex, band_H=bands_of(encoder, frozen=frozen), dtype=dtype, backward=not frozen)
+    encoder.planner, encoder.run_block = partial(tuned_plan, flex), cuda.run_block
 
 
 def apply_chunks(encoder: Encoder, dtype: torch.dtype) -> None:
@@ -80,12 +70,16 @@ def apply_chunks(encoder: Encoder, dtype: torch.dtype) -> None:
     encoder.run_block = run_block
 
 
-def apply_recomputation(encoder: Encoder) -> None:
-    """At the paper's size, keeping every layer's activations takes over a megabyte a token."""
+def apply_recomputation(encoder: Encoder, kept_values: int = 0) -> None:
+    """A layer with a larger input than `kept_values` keeps only that, and runs again in the backward pass.
+
+    The gradients are the same, for a third more time and about a tenth of the memory.
+    """
+    keeping = encoder.run_block
 
     def run_block(block: Block, x_KD: Tensor, queries: Tensor | slice, attend: Attend) -> Tensor:
-        run = block if x_KD.numel() <= KEPT_VALUES else partial(checkpoint, block, use_reentrant=False)
-        x_QD: Tensor = run(x_KD, queries, attend)
+        run = keeping if x_KD.numel() <= kept_values else partial(checkpoint, keeping, use_reentrant=False)
+        x_QD: Tensor = run(block, x_KD, queries, attend)
         return x_QD
 
     encoder.run_block = run_block

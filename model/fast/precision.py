@@ -12,7 +12,8 @@ def find_device(name: str) -> torch.device:
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if name.startswith("cuda") and not torch.cuda.is_available():
-        raise ModelError(f'The device is "{name}", but torch {torch.__version__} finds no CUDA GPU here.')
+        need = f"The driver must support CUDA {torch.version.cuda}." if torch.version.cuda else "It is a CPU build."
+        raise ModelError(f'The device is "{name}", but torch {torch.__version__} finds no CUDA GPU here. {need}')
     return torch.device(name)
 
 

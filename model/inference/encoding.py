@@ -22,6 +22,7 @@ from longhist.model.counters.features import Features
 from longhist.model.counters.population import Statistics
 from longhist.model.fast.agreement import agrees
 from longhist.model.fast.apply import tune
+from longhist.model.fast.layer_check import KernelError
 from longhist.model.fast.precision import find_device, precisions_for
 from longhist.model.inputs.history import Ints, Timelines
 from longhist.model.inputs.tokenizer import Floats
@@ -40,6 +41,8 @@ GPU_BATCH_TOKENS = 65_536
 TOKENIZED_AT_ONCE = 32_768
 """At least. A CPU's passes are much smaller, and each would hash most of the same strings again."""
 CHECKED_SEGMENTS = 8
+TRIAL_TOKENS = 16_384
+"""Kernels are tuned to the batch that they are compiled for, so the check runs a large one if it can."""
 
 OnTokens = Callable[[int], object] | None
 
@@ -202,6 +205,7 @@ class Runner:
     @torch.inference_mode()
     def _settle(self, timelines: Timelines, views: Views) -> None:
         sample = min(CHECKED_SEGMENTS, len(views.sizes))
+        trial = max(sample, int(np.searchsorted(views.sizes.cumsum(), TRIAL_TOKENS)))
 
         def outputs(encoder: Encoder, begin: int, end: int) -> Floats:
             rows, (tokens,) = own_events(timelines, [views.tokens(begin, end)[1]])
@@ -215,11 +219,11 @@ class Runner:
             tuned = copy.deepcopy(self._encoder)
             tune(tuned, precision, compiled=compiled)
             try:
-                if agrees(outputs(tuned, 0, sample), plain):
+                if agrees(outputs(tuned, 0, trial)[: len(plain)], plain):
                     self._encoder, self.precision, self.unchecked = tuned, precision, ()
                     return
                 log.warning("In %s, this device does not give the plain model's vectors.", precision)
-            except RuntimeError as error:
+            except (KernelError, RuntimeError) as error:
                 log.warning("The %s kernels do not run on this device: %s", precision, str(error).partition("\n")[0])
         raise ModelError(f"No fast path on {self._encoder.device} gives the plain model's vectors. Use the CPU.")
 

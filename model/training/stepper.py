@@ -1,5 +1,7 @@
 """One optimiser step, in one process or in several under torchrun."""
 
+import copy
+import logging
 import math
 
 import numpy as np
@@ -8,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from longhist.model.fast.apply import tune_for_training
+from longhist.model.fast.apply import apply_recomputation, tune_for_training
 from longhist.model.fast.precision import training_dtype
 from longhist.model.manifest import Manifest, ModelError
 from longhist.model.network.encoder import Encoder
@@ -16,15 +18,18 @@ from longhist.model.training.batches import Batch
 from longhist.model.training.pretraining import Pretraining
 from longhist.model.training.recipe import Recipe
 
+log = logging.getLogger(__name__)
+
 SALIENCE_DAMPING = 0.1
 
 
 class Stepper:
     def __init__(self, objective: nn.Module, manifest: Manifest, recipe: Recipe, device: torch.device) -> None:
         self._recipe, self._device, self.dtype = recipe, device, training_dtype(manifest, device)
-        for module in objective.modules():
-            if isinstance(module, Encoder):
-                tune_for_training(module, self.dtype)
+        self._objective, self._recomputes = objective, False
+        self._encoders = [module for module in objective.modules() if isinstance(module, Encoder)]
+        for encoder in self._encoders:
+            tune_for_training(encoder, self.dtype)
         groups = dict[tuple[float, float], list[nn.Parameter]]()
         for name, weight in objective.named_parameters():
             pace, damping = _pace_and_damping(name, recipe, isinstance(objective, Pretraining))
@@ -34,22 +39,20 @@ class Stepper:
         self._weights = [weight for group in groups.values() for weight in group]
         settings = [{"params": group, "pace": pace, "eps": eps} for (pace, eps), group in groups.items()]
         self.optimizer = torch.optim.Adam(settings, fused=True)
-        self._losses: nn.Module = _Losses(objective, min(self._weights, key=Tensor.numel))
+        self._averaging: nn.Module | None = None
         if dist.is_initialized():  # a batch may lack a surface, and so leave its heads unused
-            self._losses = DistributedDataParallel(self._losses, find_unused_parameters=True)
+            zero_loss = _ZeroLoss(objective, min(self._weights, key=Tensor.numel))
+            self._averaging = DistributedDataParallel(zero_loss, find_unused_parameters=True)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def step(self, batch: Batch | None, rate: float, rng: np.random.Generator) -> tuple[int, dict[str, float]]:
         """The tokens that all processes learned from, which is 0 at the end of an epoch, and this one's losses."""
-        self.optimizer.zero_grad()
-        with self.autocast():
-            total, losses = self._losses(batch, rng)
-        # Losses are means, and a long history may overfill its batch: its events count as much as anyone's.
-        (total * (batch.tokens if batch else 0) / self._recipe.batch_tokens).backward()
-        totals = torch.tensor([batch.tokens if batch else 0, bool(losses), total.item()], device=self._device)
-        if dist.is_initialized():
+        losses = self._backward_within_memory(batch, rng)
+        totals = torch.tensor([batch.tokens if batch else 0, bool(losses), sum(losses.values())], device=self._device)
+        if self._averaging:
+            self._averaging().backward()
             dist.all_reduce(totals)
         tokens, learners, loss = totals.tolist()
         if learners:
@@ -60,17 +63,47 @@ class Stepper:
             self.optimizer.step()
         return int(tokens), losses
 
+    def _backward_within_memory(self, batch: Batch | None, rng: np.random.Generator) -> dict[str, float]:
+        """A batch that does not fit is run again whole, with recomputation. Halves would have other negatives."""
+        buffers = [(buffer, buffer.clone()) for buffer in self._objective.buffers()]
+        while True:
+            try:
+                return self._backward(batch, copy.deepcopy(rng))
+            except torch.OutOfMemoryError:
+                if self._recomputes:
+                    raise ModelError(
+                        f"The GPU has too little free memory for batches of {self._recipe.batch_tokens:,} tokens, "
+                        "even with activations recomputed. Lower model.batch_tokens."
+                    ) from None
+            log.warning("Out of GPU memory. Activations are now recomputed, which is slower and gives the same model.")
+            self._recomputes = True
+            for encoder in self._encoders:
+                apply_recomputation(encoder)
+            for buffer, before in buffers:
+                buffer.copy_(before)
 
-class _Losses(nn.Module):
-    """An objective whose total always has a gradient: a process with nothing to learn must still join the others."""
+    def _backward(self, batch: Batch | None, rng: np.random.Generator) -> dict[str, float]:
+        self.optimizer.zero_grad()
+        with self.autocast():
+            losses: dict[str, Tensor] = self._objective(batch, rng) if batch else {}
+        if batch and losses:
+            # Losses are means, and a long history may overfill its batch: its events count as much as anyone's.
+            (torch.stack(list(losses.values())).sum() * batch.tokens / self._recipe.batch_tokens).backward()
+        return {name: loss.item() for name, loss in losses.items()}
+
+
+class _ZeroLoss(nn.Module):
+    """A backward pass from it adds nothing, and has DistributedDataParallel average the gradients that are there.
+
+    So processes communicate only after their real passes. One may run its own twice, or have none, and keep in step.
+    """
 
     def __init__(self, objective: nn.Module, any_weight: nn.Parameter) -> None:
         super().__init__()
         self.objective, self.any_weight = objective, any_weight
 
-    def forward(self, batch: Batch | None, rng: np.random.Generator) -> tuple[Tensor, dict[str, float]]:
-        losses: dict[str, Tensor] = self.objective(batch, rng) if batch else {}
-        return sum(losses.values(), 0 * self.any_weight.sum()), {name: loss.item() for name, loss in losses.items()}
+    def forward(self) -> Tensor:
+        return 0 * self.any_weight.sum()
 
 
 def _pace_and_damping(name: str, recipe: Recipe, is_pretraining: bool) -> tuple[float, float]:

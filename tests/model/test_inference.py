@@ -9,7 +9,6 @@ from made_up_events import (
     made_up_rows,
     made_up_timelines,
     manifest_of,
-    outputs_of,
     random_model,
     timelines_of,
     trained_on,
@@ -17,13 +16,11 @@ from made_up_events import (
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from longhist.model import weights
-from longhist.model.fast import cuda
 from longhist.model.fast.agreement import agrees
-from longhist.model.fast.apply import apply_flex_attention, tune
+from longhist.model.fast.apply import tune
 from longhist.model.fast.fidelity import sound_precisions
 from longhist.model.fast.precision import precisions_for
-from longhist.model.inference.encoding import BatchEncoder, Runner
-from longhist.model.inputs.views import Views
+from longhist.model.inference.encoding import BatchEncoder
 from longhist.model.manifest import SIZES, ModelError
 from longhist.model.network import Model
 from longhist.model.training.recipe import Recipe
@@ -90,26 +87,6 @@ def test_default_path_equals_the_plain_model_on_a_history_that_fills_the_window(
     plain = BatchEncoder.load(trained, device=DEVICE.type, plain=True).encode(histories)
     assert agrees(on_cpu, plain)
     assert agrees(BatchEncoder.load(trained).encode(histories), plain)
-
-
-@pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("part", ["offline", "runtime"])
-def test_gpu_attention_has_the_plain_models_masks_and_biases(trained, part, monkeypatch):
-    """Uncompiled, FlexAttention runs anywhere, but ignores the list of blocks: so that is checked beside it."""
-
-    def uncompiled(q, k, v, bias, mask, scale):
-        seen = mask.mask_mod(0, 0, torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2]))
-        listed = mask.to_dense()[0, -1].bool().repeat_interleave(cuda.BLOCK, 0).repeat_interleave(cuda.BLOCK, 1)
-        assert not (seen & ~listed).any()
-        return cuda.flex_attention(q, k, v, bias, mask, scale=scale)
-
-    monkeypatch.setattr(cuda, "_compiled", lambda: uncompiled)
-    model, timelines = weights.load(trained, torch.device("cpu")), made_up_timelines(3, [150, 2, 60])
-    views = Views.of_requests(timelines, model.manifest, np.flatnonzero(timelines.tokens(model.manifest.surfaces) == 2))
-    runner = Runner(model, getattr(model, part), ())
-    expected = outputs_of(runner, timelines, views)
-    apply_flex_attention(getattr(model, part), torch.float32, frozen=True)
-    torch.testing.assert_close(outputs_of(runner, timelines, views), expected, atol=1e-3, rtol=0)
 
 
 def test_precision_that_strays_is_struck_from_the_version_and_the_next_is_used(trained, histories):

@@ -7,13 +7,13 @@ from datetime import datetime
 from pathlib import Path
 
 import pytest
+from processes import LOOPBACK
 from project import Project, crowd, day, event
 
 from longhist.jobs.local.servers import free_port
 from longhist.model.training.checkpoint import Checkpoint
 
 QUICK = "finetune_epochs = 2\nbatch_tokens = 128\n"
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 @pytest.fixture(scope="module")
