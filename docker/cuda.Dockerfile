@@ -1,6 +1,8 @@
 # Encoding, training, evaluation and serving on a GPU: no JVM, no Airflow. From the repository's root:
 #   docker build -f docker/cuda.Dockerfile -t longhist-cuda .
-# torch's wheels bring the CUDA libraries, and the node brings the driver.
+# torch's wheels bring CUDA 13, for which the node needs NVIDIA's driver 580 or later. For a driver from 525 on, add
+#   --build-arg CUDA_MAJOR=12 --build-arg TORCH_INDEX=URL
+# with PyTorch's index of CUDA 12.6 builds (cu126).
 FROM debian:bookworm-slim
 
 # Triton compiles its kernels' launchers with gcc, against Python's headers.
@@ -12,8 +14,13 @@ RUN apt-get update \
 # GKE mounts the driver under /usr/local/nvidia; NVIDIA's container toolkit reads the last variable.
 ENV PATH=/opt/longhist/bin:$PATH LD_LIBRARY_PATH=/usr/local/nvidia/lib64 NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
+ARG CUDA_MAJOR=13
+ARG TORCH_INDEX=
+# With this, NVIDIA's container toolkit refuses a driver that is too old, and says so.
+ENV NVIDIA_REQUIRE_CUDA="cuda>=${CUDA_MAJOR}.0"
 COPY constraints.txt /src/
-RUN pip install --no-cache-dir --constraint /src/constraints.txt torch
+RUN pip install --no-cache-dir --constraint /src/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch \
+    && python -c "from torch.version import cuda; assert str(cuda).startswith('$CUDA_MAJOR.'), f'This torch has CUDA {cuda}'"
 
 COPY . /src
 RUN pip install --no-cache-dir --constraint /src/constraints.txt '/src[evaluate,serve,train]'
