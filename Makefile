@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := dags featurestore jobs model
 
-.PHONY: bench bench-gpu bench-scale demo install lint soak system test test-faults test-oldest up
+.PHONY: bench bench-gpu bench-scale check-gpu demo install lint soak system test test-faults test-oldest up
 
 demo: install system
 	$(BIN)/longhist demo .demo
@@ -34,9 +34,9 @@ lint: install build/src/longhist
 	PYTHONPATH=build/src $(BIN)/lint-imports
 
 bench: install system build/feast .venv/bench
-	$(BIN)/python benchmarks/encoder.py mix --tokens 6000 --command 36000
-	$(BIN)/python benchmarks/encoder.py 8192 --command 24576
-	$(BIN)/python benchmarks/encoder.py short --tokens 2000 --command 36000
+	$(BIN)/python benchmarks/encoder.py mix --tokens 12000 --copies 12
+	$(BIN)/python benchmarks/encoder.py 8192 --copies 12
+	$(BIN)/python benchmarks/encoder.py short --tokens 8000 --copies 20
 	$(BIN)/python benchmarks/encoder.py mix --train --tokens 3600 --peers causal
 	$(BIN)/python benchmarks/ingest.py
 	$(BIN)/python benchmarks/commands.py
@@ -53,11 +53,16 @@ bench-scale: install system
 	$(BIN)/python benchmarks/ageing.py
 
 # It installs nothing: $(PYTHON) needs torch, pyarrow, safetensors and pytest.
-bench-gpu: export PYTHONPATH = build/src
+bench-gpu: export PYTHONPATH = $(CURDIR)/build/src
 bench-gpu: build/src/longhist
+	$(PYTHON) benchmarks/encoder.py mix --device cuda --files --tokens 2000000 --copies 40 --peers flex
+	$(PYTHON) benchmarks/encoder.py mix --device cuda --train --tokens 500000 --peers flex
 	$(PYTHON) -m pytest --noconftest -c /dev/null --rootdir . -o pythonpath=tests tests/model/test_inference.py
-	$(PYTHON) benchmarks/encoder.py mix --device cuda --tokens 2000000 --peers sdpa flex
-	$(PYTHON) benchmarks/encoder.py mix --device cuda --tokens 500000 --peers --train
+
+# Compiles the GPU's kernels with no GPU. Triton is kept apart, since torch would use it wherever it found it.
+check-gpu: export PYTHONPATH = build/triton
+check-gpu: install build/triton
+	$(BIN)/python scripts/check_gpu.py
 
 install: .venv/installed
 
@@ -75,6 +80,10 @@ system:
 
 .tools:
 	-micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge docker-compose etcd go-nocgo kubernetes-client kubernetes-server seaweedfs
+
+build/triton: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --no-deps --upgrade --target $@ triton
+	touch $@
 
 build/azurite:
 	-npm install --silent --prefix $@ azurite@3.37.0

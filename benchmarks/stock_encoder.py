@@ -84,23 +84,23 @@ def batches(lengths: list[int], budget: int) -> list[tuple[int, int]]:
     return shapes
 
 
-def flex(device: str, dtype: torch.dtype, lengths: list[int]) -> list[Callable[[], Tensor]]:
+def flex(device: str, dtype: torch.dtype, lengths: list[int], budget: int) -> list[Callable[[], Tensor]]:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     blocks = [torch.compile(Block().to(device, dtype)) for _ in range(LAYERS)]
     slopes = torch.tensor(SLOPES, device=device)
     packs: list[list[int]] = [[]]
     for length in sorted(lengths, reverse=True):
-        room = next((pack for pack in packs if sum(pack) + length <= GPU_BATCH), None)
+        room = next((pack for pack in packs if sum(pack) + length <= budget), None)
         packs.append([length]) if room is None else room.append(length)
-    user, make_mask = torch.zeros(GPU_BATCH, dtype=torch.int64, device=device), torch.compile(create_block_mask)
+    user, make_mask = torch.zeros(budget, dtype=torch.int64, device=device), torch.compile(create_block_mask)
 
     def run(pack: list[int]) -> Tensor:
         ends = torch.tensor(pack, device=device).cumsum(0)
-        user.copy_(torch.bucketize(torch.arange(GPU_BATCH, device=device), ends, right=True))
-        mask = make_mask(lambda b, h, q, k: (user[q] == user[k]) & (k <= q), None, None, GPU_BATCH, GPU_BATCH, device)
+        user.copy_(torch.bucketize(torch.arange(budget, device=device), ends, right=True))
+        mask = make_mask(lambda b, h, q, k: (user[q] == user[k]) & (k <= q), None, None, budget, budget, device)
         attend = partial(flex_attention, score_mod=lambda s, b, h, q, k: s - slopes[h] * (q - k), block_mask=mask)
-        x = torch.randn(1, GPU_BATCH, WIDTH, device=device, dtype=dtype)
+        x = torch.randn(1, budget, WIDTH, device=device, dtype=dtype)
         for block in blocks:
             x = block(x, attend)
         return x[0, ends - 1]
@@ -124,9 +124,10 @@ def main() -> None:
     has_bf16 = args.device != "cpu" or torch.cpu._is_avx512_bf16_supported()
     dtype = getattr(torch, args.dtype or ("bfloat16" if has_bf16 else "float32"))
     lengths = [min(length, MAX_TOKENS) for length in args.lengths]
+    budget = CPU_BATCH if args.device == "cpu" else GPU_BATCH
     with torch.inference_mode(not args.backward):
         if args.peer == "flex":
-            work = flex(args.device, dtype, lengths)
+            work = flex(args.device, dtype, lengths, max(budget, *lengths))
             warm_up = work[0]
         else:
             encode = {"causal": causal, "sdpa": sdpa}[args.peer](args.device, dtype, max(lengths))
@@ -134,17 +135,19 @@ def main() -> None:
             def run(users: int, length: int) -> Tensor:
                 return encode(torch.randn(users, length, WIDTH, device=args.device, dtype=dtype))
 
-            shapes = batches(lengths, CPU_BATCH if args.device == "cpu" else GPU_BATCH)
-            work = [partial(run, *shape) for shape in shapes]
+            work = [partial(run, *shape) for shape in batches(lengths, budget)]
             warm_up = partial(run, 1, min(*lengths, 256) if args.device == "cpu" else min(lengths))
 
-        warm_up().cpu()
-        start = time.perf_counter()
-        for batch in work:
+        def finish(batch: Callable[[], Tensor]) -> None:
             vectors = batch()
             if args.backward:
                 vectors.sum().backward()
             vectors.cpu()
+
+        finish(warm_up)
+        start = time.perf_counter()
+        for batch in work:
+            finish(batch)
         report(lengths, time.perf_counter() - start)
 
 
