@@ -50,7 +50,8 @@ class Stepper:
     def step(self, batch: Batch | None, rate: float, rng: np.random.Generator) -> tuple[int, dict[str, float]]:
         """The tokens that all processes learned from, which is 0 at the end of an epoch, and this one's losses."""
         losses = self._backward_within_memory(batch, rng)
-        totals = torch.tensor([batch.tokens if batch else 0, bool(losses), sum(losses.values())], device=self._device)
+        counts = [batch.tokens if batch else 0, bool(losses), sum(losses.values())]
+        totals = torch.tensor(counts, dtype=torch.float32, device=self._device)
         if self._averaging:
             self._averaging().backward()
             dist.all_reduce(totals)
