@@ -22,9 +22,9 @@ def read(monkeypatch):
     """The users whose timelines have been resolved."""
     users, resolve = set(), PinnedTimelines.resolve
 
-    def noting(pinned, copies):
+    def noting(pinned, copies, *columns):
         users.update(copies["user"].to_pylist())
-        return resolve(pinned, copies)
+        return resolve(pinned, copies, *columns)
 
     monkeypatch.setattr(PinnedTimelines, "resolve", noting)
     return users

@@ -99,7 +99,7 @@ def test_no_scheduled_job_holds_a_bot_whole_and_datasets_still_have_all_of_it(pr
     project.serve("--cutoff", day(1))
     make_small(monkeypatch)
     held, resolve, order = [], PinnedTimelines.resolve, merge.in_timeline_order
-    monkeypatch.setattr(PinnedTimelines, "resolve", lambda self, rows: held.append(len(rows)) or resolve(self, rows))
+    monkeypatch.setattr(PinnedTimelines, "resolve", lambda *given: held.append(len(given[1])) or resolve(*given))
     monkeypatch.setattr(merge, "in_timeline_order", lambda rows: held.append(len(rows)) or order(rows))
 
     deliver(project.warehouse, rows_of(BOT, np.linspace(24, 96, 3000).tolist()), rows_of(NEIGHBOUR, [30]))
