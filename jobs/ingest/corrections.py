@@ -19,7 +19,7 @@ from longhist.jobs.ingest.staging import Staged, some_names, stage
 from longhist.jobs.warehouse import Warehouse
 from longhist.jobs.warehouse.events import COPY_SCHEMA
 from longhist.jobs.warehouse.ledger import Delivery, Ledger
-from longhist.jobs.warehouse.parquet import DataFile, scan
+from longhist.jobs.warehouse.parquet import DataFile, read_each
 from longhist.model.inputs.history import HOUR, from_micros, micros_of, to_micros
 
 DAY = timedelta(days=1)
@@ -209,7 +209,7 @@ def _other_days(
         return rows.filter(pc.and_(pc.is_valid(delivery), (hour < hours.start) | (hour >= hours.stop)))
 
     def copy(file: DataFile) -> list[DataFile]:
-        return folder.write(moved(rows) for (rows,) in scan(([file], COPY_SCHEMA)))
+        return folder.write(map(moved, read_each([file], COPY_SCHEMA)))
 
     copies = spark.map(copy, files, sum(file.size for file in files))
     return list(remainders.values()), [file for written in copies for file in written]

@@ -17,7 +17,8 @@ from longhist.jobs.warehouse.ledger import Ledger
 
 # Part of each delivery's id. Raise it when a release reads the same file differently, so that a backfill does too.
 READING_RULES = 2
-SURVEY_COST = 16  # of parsing every record for its fields, as a multiple of hashing the file
+# What a byte costs, where merging one costs 1: to parse every record for its fields, or only to hash it.
+SURVEY_COST, HASH_COST = 16, 1 / 16
 
 
 def identify(spark: Spark, config: Config, ledger: Ledger, files: Sequence[LogFile]) -> list[LogFile]:
@@ -29,11 +30,11 @@ def identify(spark: Spark, config: Config, ledger: Ledger, files: Sequence[LogFi
         for number, file in enumerate(opened)
     ]
     work = sum(
-        file.size * (SURVEY_COST if file.format in reader.SURVEYED and not surveyed else 1)
+        file.size * (SURVEY_COST if file.format in reader.SURVEYED and not surveyed else HASH_COST)
         for file, _, surveyed in tasks
         if not file.sample
     )
-    examined = spark.map(lambda task: reader.examine(*task), tasks, work) if tasks else []
+    examined = spark.map(lambda task: reader.examine(*task), tasks, int(work)) if tasks else []
     examined += [reader.examine(file) for file in files if file.is_of_table]  # that opens nothing
 
     identified = []

@@ -51,6 +51,13 @@ JAVA_OPTIONS = (
     "-Xlog:disable -Xlog:all=warning:stderr",  # standard output is for the command's report
     f'"-Dlog4j2.configurationFile={LOG_SETTINGS.as_uri()}"',
 )
+SHORT_JOB_JAVA_OPTIONS = ("-XX:TieredStopAtLevel=1",)
+LONG_JOB_JAVA_OPTIONS = (
+    "-XX:InitialRAMPercentage=100",  # up to spark.driver.memory: growing the heap takes a full collection each time
+    # Only what runs for each row is worth optimising. At the default thresholds, it waits behind Spark's start-up.
+    "-XX:Tier4InvocationThreshold=100000 -XX:Tier4MinInvocationThreshold=20000",
+    "-XX:Tier4CompileThreshold=150000 -XX:Tier4BackEdgeThreshold=400000",
+)
 LOCAL_OPTIONS = {
     "spark.driver.host": "127.0.0.1",
     "spark.driver.bindAddress": "127.0.0.1",
@@ -99,12 +106,11 @@ class Spark:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._started_here = False
-        self._java_options: Sequence[str] = JAVA_OPTIONS
+        self._is_short_job = False
 
     def session_for(self, text_bytes: int) -> "SparkSession":
         """For a command whose main work is to read this much."""
-        if text_bytes < SHORT_JOB_BYTES:
-            self._java_options = (*JAVA_OPTIONS, "-XX:TieredStopAtLevel=1")
+        self._is_short_job = text_bytes < SHORT_JOB_BYTES
         return self.session
 
     @cached_property
@@ -128,7 +134,8 @@ class Spark:
             os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
         has_tables = any(source.table for source in self._config.sources.values())
         hive = {"spark.sql.catalogImplementation": "hive"} if has_tables else {}
-        java = {"spark.driver.defaultJavaOptions": " ".join(self._java_options)}
+        tuning = SHORT_JOB_JAVA_OPTIONS if self._is_short_job else LONG_JOB_JAVA_OPTIONS
+        java = {"spark.driver.defaultJavaOptions": " ".join([*JAVA_OPTIONS, *tuning])}
         defaults = DEFAULT_OPTIONS | java | hive | (LOCAL_OPTIONS if local else {})
         options = defaults | settings.options | REQUIRED_OPTIONS
         builder = SparkSession.builder.master(settings.master).appName(self._config.name).config(map=dict(options))

@@ -112,7 +112,8 @@ def read_files(
         session = spark.session_for(sum(map(text_bytes, [readable, *catalogs])))
         from longhist.jobs.ingest.mapping import job
 
-        landing = Landing(events, rejects, warehouse.erasures.load(), {file.delivery: file.name for file in readable})
+        names = {file.delivery: file.name for file in readable}
+        landing = Landing(events, rejects, warehouse.erasures.stored(), names)
         written, counted = job.run(session, config, readable, known, landing)
         tallies |= counted
     return written, tallies, _causes(config, ledger, files, tallies, known)

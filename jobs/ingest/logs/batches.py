@@ -10,7 +10,7 @@ BATCH_BYTES = 16 << 20
 def evenly_sized(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
     """Small batches are joined, since each costs many calls, and large ones are cut."""
     held, held_bytes = list[pa.RecordBatch](), 0
-    for piece, size in (each for batch in batches for each in _pieces(batch)):
+    for piece, size in (each for batch in filter(len, batches) for each in _pieces(batch)):
         if held and held_bytes + size > BATCH_BYTES:
             yield pa.Table.from_batches(held)
             held, held_bytes = [], 0
@@ -22,7 +22,7 @@ def evenly_sized(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.Table]:
 
 def _pieces(batch: pa.RecordBatch) -> Iterator[tuple[pa.RecordBatch, int]]:
     """Each with its bytes, which are within the limit unless it is one row."""
-    if (size := batch.nbytes) <= BATCH_BYTES or len(batch) <= 1:
+    if (size := batch.nbytes) <= BATCH_BYTES or len(batch) == 1:
         yield batch, size
     else:
         yield from _pieces(batch[: len(batch) // 2])

@@ -46,10 +46,10 @@ def run(
             frames = []
             for name, own in sources.items():
                 for group, rows in _frames(session, config, own, known[name]):
-                    frames.append(rows)
+                    frames.append(padded(rows.withColumn(ORDER, F.expr(ORDER_SQL))))
                     causes |= {file.delivery: file.cause for file in group if file.cause}
             size = sum(map(text_bytes, sources.values()))
-            rows = functools.reduce(DataFrame.union, frames).withColumn(ORDER, F.expr(ORDER_SQL))
+            rows = functools.reduce(DataFrame.union, frames)
             facts.append(_land_here(rows, landing) if files[0].sample else _land(rows, size, landing))
     written, tallies = results(pa.concat_tables(facts))
     for delivery, cause in causes.items():
@@ -83,7 +83,6 @@ def _land(rows: DataFrame, size: int, landing: Landing) -> pa.Table:
     facts = (
         rows.repartitionById(partitions, F.expr(f"int(shiftright(slot * {partitions}, 32))"))
         .sortWithinPartitions(ORDER)
-        .transform(padded)
         .mapInArrow(landing.write, from_arrow_schema(FACTS))
     )
     totals = (F.call_function(function, F.col(name)).alias(name) for name, function in FACT_TOTALS.items())

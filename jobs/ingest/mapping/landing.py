@@ -10,12 +10,12 @@ import pyarrow.compute as pc
 from longhist.jobs.ingest.logs.batches import evenly_sized
 from longhist.jobs.ingest.logs.log_file import REASON, ROWS, VALUE
 from longhist.jobs.ingest.mapping.tally import Facts
-from longhist.jobs.warehouse.erasures import Erasures
+from longhist.jobs.warehouse.erasures import StoredErasures
 from longhist.jobs.warehouse.parquet import FileWriter, Folder
 from longhist.model.inputs.history import HOUR, earliest_copies, micros_of
 
 ORDER = "__order"
-"""Rows come sorted by this. It rises with the slot, and copies of one event share it. Padding has none."""
+"""Rows come sorted by this. It rises with the slot, and copies of one event share it."""
 IS_EXTRA = "__is_extra"
 """Whether `explode` made the row, beyond the one that the reader counted."""
 SIGN = "__sign"
@@ -25,14 +25,13 @@ SIGN = "__sign"
 class Landing:
     events: Folder
     rejects: Folder
-    erasures: Erasures
+    erasures: StoredErasures
     file_names: Mapping[int, str]
 
     def write(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         """Writes a file of events and one of rejects, and gives the facts about them."""
         events, rejects, facts = FileWriter(self.events), FileWriter(self.rejects), Facts()
-        unpadded = (batch.filter(batch[ORDER].is_valid()) if batch[ORDER].null_count else batch for batch in batches)
-        valid = (self._valid_rows(rows, rejects, facts) for rows in evenly_sized(unpadded))
+        valid = (self._valid_rows(rows, rejects, facts) for rows in evenly_sized(batches))
         for rows in _without_repeats(valid, facts):
             # A copy that another file also holds is no new event, but is stored: that file may be withdrawn.
             deciding = rows.select(["user", "key", "content", "timestamp", "clicked_at", "delivery"])
@@ -44,13 +43,16 @@ class Landing:
         yield from facts.totals().to_batches()
 
     def _valid_rows(self, rows: pa.Table, rejects: FileWriter, facts: Facts) -> pa.Table:
-        """Without the reader's counts, the rejects and forgotten users' rows."""
+        """Without the padding, the reader's counts, the rejects and forgotten users' rows."""
+        erasures = self.erasures.load([(rows["slot"][0].as_py(), rows["slot"][-1].as_py() + 1)])
+        if rows["delivery"].null_count:
+            rows = rows.filter(rows["delivery"].is_valid())
         ends, rows = _split(rows, ROWS)
         facts.count("read", ends, count=ends[ROWS], note=ends[REASON])
         facts.count("read", rows.select(["delivery"]).filter(rows[IS_EXTRA]))
 
         bad, rows = _split(rows, REASON)
-        bad, rows = self.erasures.apply(bad, time=None), self.erasures.apply(rows)
+        bad, rows = erasures.apply(bad, time=None), erasures.apply(rows)
         facts.count("rejected", bad, note=bad[REASON], example=bad[VALUE])
         names = pa.array(map(self.file_names.get, bad["delivery"].to_pylist()), pa.string())
         rejects.add(bad.rename_columns({REASON: "reason", VALUE: "value"}).append_column("file", names))

@@ -10,12 +10,14 @@ import operator
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from longhist.jobs.ingest.mapping.landing import ORDER
+
 ROW_BYTES = 8 << 10  # times maxRecordsPerBatch, this is what a batch may hold
 LIST_ITEM_BYTES = 4
 
 
 def padded(events: DataFrame) -> DataFrame:
-    """With a row of nulls after a row for each `ROW_BYTES` that it has."""
+    """Each row, and then a row of nulls for each `ROW_BYTES` that it has. They share its place in the sort."""
     sizes = []
     for name, kind in events.dtypes:
         if kind in ("string", "array<string>"):
@@ -24,4 +26,5 @@ def padded(events: DataFrame) -> DataFrame:
             sizes.append(F.array_size(name) * LIST_ITEM_BYTES)
     size = functools.reduce(operator.add, (F.coalesce(each, F.lit(0)) for each in sizes))
     rows = events.select("*", F.posexplode(F.array_repeat(F.lit(0), 1 + (size / ROW_BYTES).cast("int"))))
-    return rows.select(*(F.when(F.col("pos") == 0, F.col(name)).alias(name) for name in events.columns))
+    nulled = {name: F.when(F.col("pos") == 0, F.col(name)) for name in events.columns if name not in ("slot", ORDER)}
+    return rows.withColumns(nulled).select(events.columns)

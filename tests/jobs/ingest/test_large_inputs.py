@@ -17,7 +17,7 @@ from longhist.jobs.ingest.mapping import job, padding
 from longhist.jobs.ingest.mapping.landing import IS_EXTRA, ORDER, SIGN, Landing
 from longhist.jobs.ingest.mapping.tally import results
 from longhist.jobs.ingest.spark import Spark
-from longhist.jobs.warehouse.erasures import ErasuresTable
+from longhist.jobs.warehouse.erasures import StoredErasures
 from longhist.jobs.warehouse.events import COPY_SCHEMA, REJECT_SCHEMA
 from longhist.jobs.warehouse.parquet import Folder, read_all
 
@@ -55,7 +55,7 @@ def test_copies_of_one_event_are_never_all_in_memory(tmp_path, monkeypatch):
             yield pa.RecordBatch.from_pylist([same | times | {"delivery": row % 2} for row in range(100)], schema)
 
     folders = Folder(str(tmp_path), "kind=event", COPY_SCHEMA), Folder(str(tmp_path), "kind=reject", REJECT_SCHEMA)
-    landing = Landing(*folders, ErasuresTable(str(tmp_path)).load(), {})
+    landing = Landing(*folders, StoredErasures([]), {})
     files, tallies = results(pa.Table.from_batches(landing.write(copies())))
     stored = read_all(files, COPY_SCHEMA)
     assert [stored[name].cast("int64").to_pylist() for name in ("timestamp", "clicked_at")] == [[1000] * 2, [2000] * 2]
