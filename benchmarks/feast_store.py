@@ -1,6 +1,8 @@
 """The peer of store.py: Feast on Redis, with 1,024 fp16 values as one bytes feature. Needs feast[redis,glide].
 
-python feast_store.py PORT USERS READS [OPTIONS]     # of an empty Redis on 127.0.0.1; OPTIONS is JSON for its store
+    python feast_store.py PORT USERS READS OPTIONS...
+
+It empties the Redis at that port of 127.0.0.1, and prints a line for each OPTIONS, which is JSON for Feast's store.
 """
 
 import json
@@ -16,11 +18,17 @@ from feast import Entity, FeatureStore, FeatureView, Field, FileSource, RepoConf
 from feast.types import Bytes, String
 
 port, users, reads = map(int, sys.argv[1:4])
-options = json.loads(sys.argv[4]) if sys.argv[4:] else {}
-rng = np.random.default_rng(0)
 server = redis.Redis("127.0.0.1", port)
 
-with tempfile.TemporaryDirectory() as folder:
+
+def redis_usage() -> np.ndarray:
+    info = server.info()
+    return np.array([info["used_cpu_user"] + info["used_cpu_sys"], info["used_memory"]])
+
+
+def measure(folder: str, options: dict[str, object]) -> dict[str, object]:
+    server.flushall()
+    rng = np.random.default_rng(0)
     config = RepoConfig(
         project="p",
         provider="local",
@@ -46,11 +54,10 @@ with tempfile.TemporaryDirectory() as folder:
         }
     )
 
-    memory = server.info("memory")["used_memory"]
-    start = time.perf_counter()
+    before, start = redis_usage(), time.perf_counter()
     store.write_to_online_store("history", rows)
     writes_per_second = users / (time.perf_counter() - start)
-    bytes_per_user = (server.info("memory")["used_memory"] - memory) / users
+    cpu, memory = (redis_usage() - before) / users
 
     def waits(batches: list[list[str]]) -> list[float]:
         seconds = []
@@ -64,6 +71,12 @@ with tempfile.TemporaryDirectory() as folder:
 
     one = waits(rng.choice(rows.user, (reads, 1)).tolist())
     hundred = waits(rng.choice(rows.user, (reads // 10, 100)).tolist())
+    figures = {"writes_per_second": writes_per_second, "bytes_per_user": memory, "redis_us_per_write": cpu * 1e6}
+    return figures | {"get": one, "get_many": hundred}
 
-figures = {"writes_per_second": writes_per_second, "bytes_per_user": bytes_per_user}
-print(json.dumps(figures | {"get": one, "get_many": hundred}))
+
+results = []
+for given in sys.argv[4:]:
+    with tempfile.TemporaryDirectory() as scratch:
+        results.append(measure(scratch, json.loads(given)))
+print("\n".join(map(json.dumps, results)))  # last, after whatever Feast has printed

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import hiredis
 import redis
 import redis.asyncio
 from redis import exceptions
@@ -45,6 +46,13 @@ class Login(CredentialProvider):
         return self.get_credentials()
 
 
+class Packer:
+    """redis-py's own checks and encodes each argument in Python, before it calls hiredis, which does both again."""
+
+    def pack(self, name: str, *arguments: str | bytes | int) -> list[bytes]:
+        return [hiredis.pack_command((*name.split(), *arguments))]  # type: ignore[arg-type]
+
+
 def connect(address: Address, timeout: float, on_connect: Callable[[], None], *, for_asyncio: bool) -> Any:
     library: Any = redis.asyncio if for_asyncio else redis  # their classes take the same arguments
     defaults = {"socket_timeout": timeout, "socket_connect_timeout": timeout, "max_connections": 10_000, "protocol": 2}
@@ -59,9 +67,13 @@ def connect(address: Address, timeout: float, on_connect: Callable[[], None], *,
     if address.topology == "sentinel":
         shared = {name: value for name, value in options.items() if name.startswith(("socket", "ssl", "protocol"))}
         sentinels = library.Sentinel(address.hosts, sentinel_kwargs=shared | sentinel_login)
-        return sentinels.master_for(address.service, retry=retry, **options)
-    where = {"host": address.hosts[0][0], "port": address.hosts[0][1]} if address.hosts else {}
-    return library.Redis(retry=retry, **where, **options)
+        client = sentinels.master_for(address.service, retry=retry, **options)
+    else:
+        where = {"host": address.hosts[0][0], "port": address.hosts[0][1]} if address.hosts else {}
+        client = library.Redis(retry=retry, **where, **options)
+    if not for_asyncio:  # whose connections take no packer
+        client.connection_pool.connection_kwargs["command_packer"] = Packer()
+    return client
 
 
 def explain(address: Address, error: Exception) -> RedisUnavailableError:

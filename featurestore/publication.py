@@ -77,7 +77,7 @@ class VersionWriter:
         if vectors.ndim != 2 or len(vectors) != len(digests):
             raise ValueError(f"Expected a vector for each of {len(digests)} users, not an array of {vectors.shape}.")
         with np.errstate(over="ignore"):
-            halves = vectors.astype(HALF, copy=False)
+            halves = np.ascontiguousarray(vectors, HALF)
         order = {"cutoff": cutoff, "timelines_version": timelines_version, "last_event_at": last_event_at}
         fields = fields_of(len(digests), Kind.VECTOR, width=halves.shape[1], fingerprint=fingerprint, **order)
         return self._send(digest_rows(digests), fields, halves)
@@ -119,7 +119,7 @@ class VersionWriter:
         def send(share: NDArray[np.intp]) -> None:
             for rows, spans in _round_trips(users, share, USERS_PER_SCRIPT):
                 names = keys.records(version, users[rows])
-                records = pack(fields[rows], None if halves is None else halves[rows])
+                records = pack(fields, halves, rows)
                 scripts = []
                 for partition, span in spans:
                     touched = [

@@ -76,14 +76,15 @@ def fields_of(count: int, kind: Kind, **columns: ArrayLike) -> NDArray[np.void]:
     return fields
 
 
-def pack(fields: NDArray[np.void], halves: NDArray[np.float16] | None) -> list[bytes]:
-    """Whole records; or, with no `halves`, only the part that a renewal replaces."""
-    packed, size = fields.tobytes(), FIELDS.itemsize
-    heads = [(head := packed[at : at + size]) + _check(head) for at in range(0, len(packed), size)]
+def pack(fields: NDArray[np.void], halves: NDArray[np.float16] | None, rows: NDArray[np.intp]) -> list[bytes]:
+    """The records of some rows; or, with no `halves`, only the part that a renewal replaces."""
+    packed, size = fields[rows].tobytes(), FIELDS.itemsize
+    heads = [packed[at : at + size] for at in range(0, len(packed), size)]
     if halves is None:
-        return heads
-    vectors = map(np.ndarray.tobytes, halves)
-    return [b"".join((head, _check(vector), vector)) for head, vector in zip(heads, vectors, strict=True)]
+        return [head + _check(head) for head in heads]
+    content, size = halves.view(np.uint8).reshape(-1).data, halves.shape[1] * HALF.itemsize
+    vectors = [content[at : at + size] for at in (rows * size).tolist()]  # not copies
+    return [b"".join((head, _check(head), _check(v), v)) for head, v in zip(heads, vectors, strict=True)]
 
 
 def unpack(record: bytes, key: str) -> tuple[int, int, int, int, int, bytes]:
@@ -104,5 +105,5 @@ def newer_format(key: str, found: object) -> NewerFormatError:
     return NewerFormatError(f"{key} is in format {found}, and this release reads format {FORMAT}. Upgrade longhist.")
 
 
-def _check(data: bytes) -> bytes:
+def _check(data: bytes | memoryview) -> bytes:
     return sha1(data, usedforsecurity=False).digest()[:4]

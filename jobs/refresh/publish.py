@@ -143,5 +143,6 @@ def _send_rows(target: VersionWriter, rows: pa.Table, digests: NDArray[np.void])
     if len(renewed := np.flatnonzero(pc.equal(rows["state"], "renewed"))):
         outcomes[renewed] = target.renew(digests[renewed], **of(renewed))
     if len(whole := np.flatnonzero(outcomes == Outcome.NEEDS_VECTOR)):
-        outcomes[whole] = target.write(digests[whole], halves_of(rows["vector"].take(whole)), **of(whole))
+        vectors = rows["vector"].take(whole) if len(whole) < len(rows) else rows["vector"]
+        outcomes[whole] = target.write(digests[whole], halves_of(vectors), **of(whole))
     return Counter({Outcome(outcome): count for outcome, count in enumerate(np.bincount(outcomes).tolist()) if count})

@@ -62,7 +62,8 @@ def newest_events(timelines: Timelines, needs: Needs) -> Iterator[dict[bytes, Co
     events = _with_embeddings(events, np.any([_lacks(catalog, events) for catalog in needs.catalogs], axis=0))
     for first in range(0, len(timelines), USERS_PER_TRIP):
         offsets = timelines.offsets[first : first + USERS_PER_TRIP + 1]
-        columns = {name: _plain(events[name][offsets[0] : offsets[-1]]) for name in events.column_names}
+        some = events[offsets[0] : offsets[-1]]
+        columns = {name: _plain(some[name].combine_chunks()) for name in some.column_names}
         users = timelines.users[first : first + USERS_PER_TRIP].to_pylist()
         yield {
             digest(user): {name: values[start:stop] for name, values in columns.items()}
@@ -87,9 +88,16 @@ def _with_embeddings(events: pa.Table, kept: NDArray[np.bool_] | np.bool_ | bool
     return events.set_column(events.column_names.index("text_embedding"), "text_embedding", embeddings)
 
 
-def _plain(column: pa.ChunkedArray) -> list[Any]:
+def _plain(column: pa.Array) -> list[Any]:
+    """As `to_pylist`, with times as microseconds. Equal texts share one object, which is several times faster."""
     if column.null_count == len(column):
         return [None] * len(column)
+    if column.type == pa.string():
+        return list(column.to_numpy(zero_copy_only=False))
+    if column.type == pa.list_(pa.string()):
+        items, ends = _plain(column.flatten()), np.cumsum(pc.fill_null(column.value_lengths(), 0)).tolist()
+        spans = zip(pairwise([0, *ends]), np.asarray(column.is_valid()).tolist(), strict=True)
+        return [items[start:end] if is_valid else None for (start, end), is_valid in spans]
     return list((column.cast(pa.int64()) if column.type == TIME else column).to_pylist())
 
 
