@@ -8,6 +8,7 @@ import struct
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,34 @@ MICROS_IN_1980 = 315_532_800_000_000
 _to_json = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
+class Events(Sequence[Event]):
+    """A sequence of events that is held by column, as a seed is. A scorer reads it without making any row."""
+
+    def __init__(self, columns: Mapping[str, list[Any]], more: Sequence[Event] = ()) -> None:
+        self._columns, self._more, self._seeded = columns, more, len(columns.get("timestamp", ()))
+
+    def column(self, name: str) -> list[Any]:
+        """With None for an event that lacks it."""
+        return (self._columns.get(name) or [None] * self._seeded) + [event.get(name) for event in self._more]
+
+    @cached_property
+    def _rows(self) -> list[Event]:
+        rows = (zip(self._columns, values, strict=True) for values in zip(*self._columns.values(), strict=True))
+        return [*({name: value for name, value in row if value is not None} for row in rows), *self._more]
+
+    def __len__(self) -> int:
+        return self._seeded + len(self._more)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._rows[index]
+
+    def __eq__(self, other: object) -> bool:
+        return self._rows == other
+
+    def __repr__(self) -> str:
+        return f"Events({self._rows!r})"
+
+
 def pack_seed(columns: Mapping[str, Sequence[Any]], timelines_version: int) -> bytes:
     """`columns` has a list for each event column, oldest event first. By columns, like values compress together."""
     filled = {name: values for name, values in columns.items() if values.count(None) < len(values)}
@@ -35,8 +64,8 @@ def pack_seed(columns: Mapping[str, Sequence[Any]], timelines_version: int) -> b
     return header + zlib.compress(_to_json(filled).encode())
 
 
-def unpack_seed(seed: bytes, key: str) -> tuple[int, list[Event]]:
-    """The version of the timelines, and the events."""
+def unpack_seed(seed: bytes, key: str) -> tuple[int, dict[str, list[Any]]]:
+    """The version of the timelines, and the columns that any event has."""
     try:
         magic, format_, timelines_version, _ = SEED_HEADER.unpack_from(seed)
         if magic == SEED_MAGIC and format_ > SEED_FORMAT:
@@ -44,12 +73,7 @@ def unpack_seed(seed: bytes, key: str) -> tuple[int, list[Event]]:
         columns = json.loads(zlib.decompress(seed[SEED_HEADER.size :]))
     except (struct.error, zlib.error):
         raise DamagedRecordError(f"The events at {key} are damaged. Delete the key.") from None
-    events: list[Event] = [{} for _ in columns["timestamp"]]
-    for name, values in columns.items():
-        for event, value in zip(events, values, strict=True):
-            if value is not None:
-                event[name] = value
-    return timelines_version, events
+    return timelines_version, columns
 
 
 def checked(given: Mapping[str, Any]) -> Event:

@@ -1,6 +1,6 @@
 """The ranker's client, blocking or for asyncio."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from longhist.featurestore.clicks import click
@@ -23,7 +23,7 @@ class VectorStore:
 
     def __init__(self, connection: Connection, keys: Keys) -> None:
         self._connection, self._keys, self._lookup = connection, keys, Lookup(keys, connection)
-        self._recent = RecentEvents(keys)
+        self._recent = RecentEvents(keys, connection)
 
     @classmethod
     def from_url(cls, url: str, name: str = "longhist", *, timeout: float = TIMEOUT) -> Self:
@@ -52,10 +52,10 @@ class VectorStore:
 
     def recent(self, user: str) -> list[Event]:
         """What `Scorer.score` takes as `recent_events`: the newest in the timelines, and then the live ones."""
-        return self.get_with_recent(user)[1]
+        return list(self.get_with_recent(user)[1])
 
-    def get_with_recent(self, user: str, model_version: str | None = None) -> tuple[UserVector | None, list[Event]]:
-        """`get` and `recent`, in one round trip."""
+    def get_with_recent(self, user: str, model_version: str | None = None) -> tuple[UserVector | None, Sequence[Event]]:
+        """`get` and `recent`, in one round trip. The events are read-only, in the form that is quickest to score."""
         steps = self._recent.read_beside(user, self._lookup.vectors([user], model_version))
         (found,), events = self._drive(steps, self._connection.run)
         return found, events
@@ -85,7 +85,7 @@ class AsyncVectorStore:
 
     def __init__(self, connection: AsyncConnection, keys: Keys) -> None:
         self._connection, self._keys, self._lookup = connection, keys, Lookup(keys, connection)
-        self._recent = RecentEvents(keys)
+        self._recent = RecentEvents(keys, connection)
 
     @classmethod
     def from_url(cls, url: str, name: str = "longhist", *, timeout: float = TIMEOUT) -> Self:
@@ -107,11 +107,11 @@ class AsyncVectorStore:
         return await self._drive(self._recent.record(user, events), self._connection.run)
 
     async def recent(self, user: str) -> list[Event]:
-        return (await self.get_with_recent(user))[1]
+        return list((await self.get_with_recent(user))[1])
 
     async def get_with_recent(
         self, user: str, model_version: str | None = None
-    ) -> tuple[UserVector | None, list[Event]]:
+    ) -> tuple[UserVector | None, Sequence[Event]]:
         steps = self._recent.read_beside(user, self._lookup.vectors([user], model_version))
         (found,), events = await self._drive(steps, self._connection.run)
         return found, events

@@ -3,9 +3,9 @@
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any, TypeVar
 
-from longhist.featurestore.connection import Command
+from longhist.featurestore.connection import Command, Endpoint
 from longhist.featurestore.errors import RecentEventsUnavailableError
-from longhist.featurestore.events import Event, checked, pack_live, unpack_live, unpack_seed
+from longhist.featurestore.events import Events, checked, pack_live, unpack_live, unpack_seed
 from longhist.featurestore.keys import Keys, digest
 from longhist.featurestore.lookup import Steps
 from longhist.featurestore.scripts import script
@@ -19,8 +19,8 @@ ERASED = b"erased"
 
 
 class RecentEvents:
-    def __init__(self, keys: Keys) -> None:
-        self._keys = keys
+    def __init__(self, keys: Keys, endpoint: Endpoint) -> None:
+        self._keys, self._endpoint = keys, endpoint
 
     def record(self, user: str, events: Iterable[Mapping[str, Any]]) -> Commands[int]:
         if isinstance(events, Mapping):
@@ -43,10 +43,16 @@ class RecentEvents:
                 return added
         raise self._unavailable()
 
-    def read_beside(self, user: str, lookup: Steps[T]) -> Commands[tuple[T, list[Event]]]:
+    def read_beside(self, user: str, lookup: Steps[T]) -> Commands[tuple[T, Events]]:
         """The events travel in the first round trip of `lookup`, which also notices an old snapshot."""
         name = digest(canonical_user(user))
-        *values, live, seed, covered = yield _gets(next(lookup)) + self._reads(name)
+        keys = [*next(lookup), self._keys.seed(name), self._keys.seeding(name[0], "covered")]
+        # `publish` writes a seed, and then removes the live events that it holds. Read in this order, none is missed.
+        read_live: Command = ("ZRANGE", self._keys.live(name), 0, -1)
+        if self._endpoint.clustered:
+            live, *values, seed, covered = yield [read_live, *_gets(keys)]
+        else:
+            live, (*values, seed, covered) = yield [read_live, ("MGET", *keys)]
         events = self._events(name, live, seed, covered)
         try:
             while True:
@@ -55,18 +61,13 @@ class RecentEvents:
         except StopIteration as done:
             return done.value, events
 
-    def _reads(self, user: bytes) -> list[Command]:
-        # `publish` writes a seed, and then removes the live events that it holds. Read in this order, none is missed.
-        live = ("ZRANGE", self._keys.live(user), 0, -1)
-        return [live, *_gets([self._keys.seed(user), self._keys.seeding(user[0], "covered")])]
-
-    def _events(self, user: bytes, live: list[bytes], seed: bytes | None, covered: bytes | None) -> list[Event]:
+    def _events(self, user: bytes, live: list[bytes], seed: bytes | None, covered: bytes | None) -> Events:
         if covered is None:
             raise self._unavailable()
-        timelines_version, events = unpack_seed(seed, self._keys.seed(user)) if seed else (0, [])
+        timelines_version, seeded = unpack_seed(seed, self._keys.seed(user)) if seed else (0, {})
         if timelines_version < int(covered):  # a later seeding of everyone found no events for this user
-            events = []
-        return events + unpack_live([member for member in live if member != ERASED], self._keys.live(user))
+            seeded = {}
+        return Events(seeded, unpack_live([member for member in live if member != ERASED], self._keys.live(user)))
 
     def _unavailable(self) -> RecentEventsUnavailableError:
         return RecentEventsUnavailableError(

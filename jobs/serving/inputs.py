@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from longhist.featurestore import AsyncVectorStore, RedisUnavailableError, StoreError, UserVector
@@ -17,7 +18,7 @@ LOG_EVERY_SECONDS = 10
 @dataclass
 class Inputs:
     found: UserVector | None = None
-    recent_events: list[Event] = field(default_factory=list)
+    recent_events: Sequence[Event] = ()
     unavailable: list[Input] = field(default_factory=list)
 
 

@@ -55,12 +55,12 @@ class Recent:
         self._marks, self._request = totals.marks(statistics, tokens, items), tokens.event[tokens.outputs]
         self._now = keys.times[self._request]
         item, entry = statistics.entries(event := tokens.event[items])
-        key, item = np.r_[keys.values[entry], keys.context[event]], np.r_[item, np.arange(len(items))]
+        key, item = np.append(keys.values[entry], keys.context[event]), np.append(item, np.arange(len(items)))
         self._places = np.sort(key << TOKEN_BITS | item)
         item = self._places & TOKEN_MASK
-        self._so_far, self._times = totals.running(self._marks[item]), np.r_[0, keys.times[event[item]]]
+        self._so_far, self._times = totals.running(self._marks.take(item, 0)), np.append(0, keys.times[event[item]])
         engaged = totals.is_engagement(tokens, items)[item]
-        self._last_engaged = np.r_[0, np.maximum.accumulate(engaged * np.arange(1, len(item) + 1))]
+        self._last_engaged = np.maximum.accumulate(np.append(False, engaged) * np.arange(len(item) + 1))
         """For each number of places: how many there are up to the last engagement among them."""
 
     def of_keys(self, view: Ints, keys: Ints) -> Doubles:
@@ -76,10 +76,10 @@ class Recent:
 
     def of_users(self) -> Doubles:
         start, stop, so_far = self._windows.start, self._windows.stop, totals.running(self._marks)
-        starts = np.stack([start, *(np.maximum(start, stop - events) for events in LATEST_EVENTS)], 1)
+        starts = np.maximum(start[:, None], stop[:, None] - (len(so_far), *LATEST_EVENTS))
         counts = (so_far[stop, None] - so_far[starts]).reshape(-1, MARKS)
         latest = totals.scaled(counts, self._statistics).reshape(len(stop), -1)
-        times = np.r_[self._statistics.keys.times[self._tokens.event[self._windows.items]], 0]
+        times = np.append(self._statistics.keys.times[self._tokens.event[self._windows.items]], 0)
         spans = np.where(starts < stop[:, None], _age(self._now[:, None] - times[starts]), NEVER_ENGAGED)
         on_this_page = self.of_keys(np.arange(len(stop)), self._statistics.keys.context[self._request])
         gap = self._tokens.gap[self._tokens.outputs]
@@ -118,7 +118,9 @@ def read(cached: Summary, recent: Recent | None, banners: Statistics, view: Ints
         recent.of_keys(user, keys) if recent else np.zeros((len(keys), RECENT_KEY_FEATURES)),
         _likeness(recent.factors(), user, factors) if recent else np.zeros((len(keys), LIKENESS_FEATURES)),
     ]
-    of_user, of_key = (np.concatenate(columns, 1, dtype=np.float32) for columns in (of_users, of_keys))
+    of_user = np.concatenate(of_users, 1, dtype=np.float32)
+    # By column: rows of a few numbers each are slow to copy.
+    of_key = np.concatenate([part.T for part in of_keys], out=np.empty((PER_KEY, len(keys)), np.float32)).T
     return Features(of_user, of_banner, of_key, user, kind_of(keys), rows, bag_sizes)
 
 
@@ -126,9 +128,9 @@ def _likeness(of_users: Floats | Doubles, user: Ints, of_keys: Floats) -> Floats
     """Between factors: how much users like this one engage with each key, with and without the user's own volume."""
     users = of_users.astype(np.float32)
     dots = np.einsum("nf,nf->n", users if len(users) == 1 else users[user], of_keys)
-    return np.stack([np.arcsinh(dots), 4 * dots / (np.linalg.norm(users, axis=1)[user] + 0.01)], 1)
+    return np.array([np.arcsinh(dots), 4 * dots / (np.sqrt(np.vecdot(users, users)) + 0.01)[user]]).T
 
 
 def _age(micros: Ints) -> Doubles:
     """0 for now, and about 1.3 for a year ago."""
-    return np.asarray(np.log1p(micros.clip(0) / MINUTE) / 10)
+    return np.asarray(np.log1p(np.maximum(micros, 0) / MINUTE) / 10)

@@ -19,7 +19,7 @@ from safetensors.numpy import load_file, save_file
 from longhist.model.inputs.hashing import stable_hash
 from longhist.model.inputs.history import Ints
 from longhist.model.inputs.keys import CounterKeys, KeyIndex, identities
-from longhist.model.inputs.ragged import spans
+from longhist.model.inputs.ragged import offsets_of, ranges, spans
 from longhist.model.inputs.tokenizer import Floats
 
 FOLDS = 8
@@ -120,8 +120,8 @@ class Statistics:
         return spans(self.keys.offsets[events], self.keys.offsets[events + 1])
 
     def take(self, events: Ints) -> "Statistics":
-        event, entry = self.entries(events)
-        offsets = np.searchsorted(event, np.arange(len(events) + 1))
+        lengths = self.keys.offsets[events + 1] - self.keys.offsets[events]
+        entry, offsets = ranges(self.keys.offsets[events], lengths), offsets_of(lengths)
         keys = CounterKeys(offsets, self.keys.values[entry], self.keys.context[events], self.keys.times[events])
         return Statistics(keys, self.population, self.key_rows[entry], self.item_rows[events])
 

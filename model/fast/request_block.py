@@ -59,7 +59,7 @@ class RequestBlock:
         kv_2HKC = kv_2HKC if earlier_2HKC is None else torch.cat([earlier_2HKC, kv_2HKC], 2)
         x_QD = x_TD[-queries:] + self._block.out(torch.from_numpy(self._attend(q_QHC, kv_2HKC))).float().numpy()
         hidden = self._block.up(torch.from_numpy(x_QD * _inverse_rms(x_QD) * self._feed_forward_gain_D))
-        x_QD += self._block.down(torch.ops.aten.gelu_.default(hidden)).float().numpy()
+        x_QD += self._block.down(F.gelu(hidden)).float().numpy()
         return x_QD, kv_2HKC
 
     def _attend(self, q_QHC: Floats, kv_2HKC: Tensor) -> Floats:
@@ -80,6 +80,20 @@ class RequestBlock:
         attended_QHC = np.empty_like(q_QHC)
         np.matmul(weights_HQW[:, :, None], v_HQWC, out=attended_QHC.transpose(1, 0, 2)[:, :, None])
         return attended_QHC.reshape(queries, -1)
+
+
+@torch.no_grad()
+def narrow_interests(encoder: Encoder) -> Tensor:
+    """The runtime encoder's interests read widened tokens, which span only I of the D dimensions.
+
+    This moves their weights to a basis of that span, and returns the map from tokens to it. Results stay the same.
+    """
+    basis_DI, to_basis_II = torch.linalg.qr(encoder.widen.weight.double())
+    scale = math.sqrt(len(to_basis_II) / len(basis_DI))  # so that a state's mean square stays what it was
+    if interests := encoder.interests:
+        for weight in (interests.queries, interests.values):
+            weight.data = (weight.double() @ basis_DI / scale).float()
+    return torch.mul(to_basis_II.T, scale).float()
 
 
 def _weight_of(layer: nn.Module) -> Floats:

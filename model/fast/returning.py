@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from longhist.model.fast.request_block import RequestBlock
+from longhist.model.fast.request_block import RequestBlock, narrow_interests
 from longhist.model.inputs.tokenizer import Floats
 from longhist.model.inputs.views import ORGANIC, Tokens
 from longhist.model.manifest import Precision
@@ -53,12 +53,14 @@ class KeyValueCache:
     def __init__(self, encoder: Encoder, precision: Precision, max_bytes: int) -> None:
         """Make it before the encoder is tuned."""
         self.blocks = [RequestBlock(encoder, depth, precision) for depth in range(len(encoder.blocks))]
+        self._narrow_II = narrow_interests(encoder)
         self._max_bytes, self.nbytes = max_bytes, 0
         self._entries, self._lock = OrderedDict[bytes, Entry](), threading.Lock()
 
     def __call__(self, encoder: Encoder, inputs: Inputs, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        pooled_TI = inputs.tokens_TI @ self._narrow_II
         if len(tokens.outputs) > 1:
-            return run_layers(encoder, inputs, tokens)
+            return run_layers(encoder, inputs, tokens)[0], pooled_TI
         tokens_TI, count, window = inputs.tokens_TI.numpy(), len(tokens.role), encoder.window
         # Clicks play no part in a name, so that an entry is still found after one.
         names_T2 = np.where(tokens.role[:, None] <= ORGANIC, tokens_TI[:, :2], inputs.items_TI.numpy()[:, :2])
@@ -74,15 +76,15 @@ class KeyValueCache:
             spans.insert(0, (earlier_2HKC, count - first_query))
             first_query = first_new
 
-        pooled_TD = encoder.widen(inputs.tokens_TI)
-        x_TD, kept = pooled_TD.numpy()[first_query:], []
+        # All are widened, since a product of few rows is rounded differently.
+        x_TD, kept = encoder.widen(inputs.tokens_TI).numpy()[first_query:], []
         for depth, (block, (earlier_2HKC, queries)) in enumerate(zip(self.blocks, spans, strict=True)):
             x_TD, kv_2HKC = block(x_TD, tokens_TI, earlier_2HKC, queries)
             # Only what depends on nothing before these tokens, since no more than these will be compared.
             keep = min(KEPT_WINDOWS, len(spans) - depth) * window + 1
             kept.append(kv_2HKC[:, :, -keep:].clone())
         self._add(_name(names_T2), Entry(tokens_TI, kept, time.monotonic()))
-        return torch.from_numpy(x_TD[-1:]), pooled_TD
+        return torch.from_numpy(x_TD[-1:]), pooled_TI
 
     def _find(self, names_T2: Floats, tokens_TI: Floats, *, is_full: bool) -> tuple[list[Tensor], int, int]:
         """An earlier request's layers; and, among these tokens, where its own ended and the first that differs."""

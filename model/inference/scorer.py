@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Protocol, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from longhist.model import weights
 from longhist.model.fast.precision import MIN_WIDTH, find_device, precisions_for
@@ -15,13 +16,14 @@ from longhist.model.fast.returning import KeyValueCache
 from longhist.model.inference.catalog import CATALOG_COLUMNS, Catalog
 from longhist.model.inference.encoding import Runner
 from longhist.model.inference.prediction import require_click_model
-from longhist.model.inputs.history import Timelines
+from longhist.model.inputs.history import Ints, Timelines
 from longhist.model.inputs.recent import request_timelines
 from longhist.model.inputs.requests import Event, event_table
 from longhist.model.inputs.tokenizer import Floats
 from longhist.model.inputs.views import Views
 from longhist.model.manifest import Precision
 from longhist.model.network.model import Banners, Model
+from longhist.model.transfer import upload
 
 ITEM_COLUMNS = {"item_id", "surface", *CATALOG_COLUMNS}
 CACHE_BYTES = 256 << 20
@@ -54,7 +56,11 @@ class Candidates:
 
     def __getitem__(self, some: slice | Sequence[int] | np.ndarray) -> "Candidates":
         picked = some if isinstance(some, slice) else np.asarray(some, None if len(some) else np.int64)
-        return Candidates(self.banners.take(np.arange(len(self))[picked]), self.model_version)
+        return Candidates(self.banners.take(self._rows[picked]), self.model_version)
+
+    @cached_property
+    def _rows(self) -> Ints:
+        return np.arange(len(self))
 
 
 Request = tuple[Found | None, Sequence[Event], Event, Sequence[Event] | Candidates]
@@ -78,6 +84,7 @@ class Scorer:
             is_wide = model.manifest.size.width >= MIN_WIDTH  # narrow layers are too cheap to be worth the memory
             encoder.run_layers = KeyValueCache(encoder, precision, cache_bytes if is_wide else 0)
         self._runtime = Runner(model, encoder, precisions) if encoder else None
+        self._stand_in: Floats = model.stand_in().detach().cpu().numpy()
         self.model_version = model.manifest.model_version
         self.max_recent_events = model.manifest.max_recent_events
 
@@ -106,7 +113,7 @@ class Scorer:
             return []
         model, vectors_VX, passes = self._model, None, None
         if self._manifest.variant.has_offline:
-            vectors_VX = torch.stack([self._offline(found) for found, *_ in requests])
+            vectors_VX = np.array([self._offline(found) for found, *_ in requests], np.float32)
         if self._runtime:
             timelines = self._timelines(requests)
             views = Views.of_requests(timelines, self._manifest, timelines.offsets[1:] - 1)
@@ -114,11 +121,12 @@ class Scorer:
         banners, scores = [self._banners(context, given) for _, _, context, given in requests], dict[int, Floats]()
         for served, recent in passes or [(np.arange(len(requests)), None)]:
             counts = [len(banners[request]) for request in served]
-            cached_VX = None if vectors_VX is None else vectors_VX[torch.as_tensor(served)]
+            cached_VX = None if vectors_VX is None else upload(vectors_VX[served], model.towers.stand_in.device)
             together = Banners.joined([banners[request] for request in served])
             logits_B = model.logits(cached_VX, recent, together, np.repeat(np.arange(len(served)), counts))
             chances = model.towers.calibrated(logits_B).sigmoid().cpu().numpy()
-            scores |= zip(served.tolist(), np.split(chances, np.cumsum(counts)[:-1]), strict=True)
+            each = (chances[start:stop] for start, stop in pairwise(accumulate(counts, initial=0)))
+            scores |= zip(served.tolist(), each, strict=True)
         return [scores[request] for request in range(len(requests))]
 
     @torch.inference_mode()
@@ -136,14 +144,13 @@ class Scorer:
         self._require_own(candidates.model_version, "These candidates were embedded by")
         return candidates.banners
 
-    def _offline(self, found: Found | None) -> Tensor:
-        stand_in = self._model.stand_in()
+    def _offline(self, found: Found | None) -> Floats:
         if found is None:
-            return stand_in
+            return self._stand_in
         self._require_own(found.model_version, "This vector belongs to")
-        if found.vector.shape != stand_in.shape or not np.isfinite(found.vector).all():
-            raise ValueError(f"A vector of model {self.model_version} is {len(stand_in)} finite numbers.")
-        return torch.tensor(found.vector, dtype=torch.float32, device=stand_in.device)
+        if found.vector.shape != self._stand_in.shape or not np.isfinite(found.vector).all():
+            raise ValueError(f"A vector of model {self.model_version} is {len(self._stand_in)} finite numbers.")
+        return found.vector
 
     def _timelines(self, requests: Sequence[Request]) -> Timelines:
         """Each request's earlier events, and then its context as one more."""

@@ -3,17 +3,18 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from itertools import compress
+from itertools import compress, count
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from longhist.model.inputs.history import EVENT_SCHEMA, Timelines, resolve
-from longhist.model.inputs.requests import Event, event_table, read_column
+from longhist.model.inputs.history import Timelines, resolve
+from longhist.model.inputs.requests import EVENT_TYPES, Event, read_column, read_values, values_of
 
 CONTEXT_COLUMNS = ("request_id", "query", "page", "device", "context_features")
-COPY_SCHEMA = pa.schema([*EVENT_SCHEMA, ("key", pa.int64()), ("content", pa.int64()), ("impression_id", pa.string())])
+OTHER_COLUMNS = ("event_id", "item_id", "text", "position", "item_features", "text_embedding", "clicked", "clicked_at")
+COPY_TYPES = EVENT_TYPES | {"impression_id": pa.string()}
 
 
 def request_timelines(
@@ -25,7 +26,7 @@ def request_timelines(
 
     Events may come in any order and with any repeats. Of two copies with one time, the first given stands.
     """
-    events, columns = list[Event](), {name: list[Any]() for name in ("user", "timestamp", "surface", "impression_id")}
+    columns = {name: list[Any]() for name in (*COPY_TYPES, "clicked")}
     for number, (recent, context, surface) in enumerate(requests):
         began = read_column([context], "timestamp")[0] or time.time_ns() // 1000
         times, its_surfaces, impression_ids = _placed(recent)
@@ -34,20 +35,23 @@ def request_timelines(
             for at, its_surface, impression_id in zip(times, its_surfaces, impression_ids, strict=True)
         ]
         # The context goes first, since timelines come in the order of their first row.
-        events += [{name: context.get(name) for name in CONTEXT_COLUMNS}, *compress(recent, is_seen)]
         columns["user"] += [str(number)] * (1 + sum(is_seen))
         columns["timestamp"] += [began, *compress(times, is_seen)]
         columns["surface"] += [surface, *compress(its_surfaces, is_seen)]
         columns["impression_id"] += [None, *compress(impression_ids, is_seen)]
+        for name in (*CONTEXT_COLUMNS, *OTHER_COLUMNS):
+            columns[name].append(context.get(name) if name in CONTEXT_COLUMNS else None)
+            columns[name] += compress(values_of(recent, name), is_seen)
 
-    columns |= {name: read_column(events, name) for name in ("event_id", "item_id", "clicked_at")}
+    columns |= {name: read_values(columns[name], name) for name in (*CONTEXT_COLUMNS, *OTHER_COLUMNS)}
     # A click that does not say when it came has happened.
-    for row in compress(range(len(events)), read_column(events, "clicked")):
+    for row in compress(count(), columns["clicked"]):
         columns["clicked_at"][row] = columns["clicked_at"][row] or columns["timestamp"][row]
-    copies = fill_from_catalog(event_table(events, **columns))
-    more = [_keys(columns, copies), np.arange(len(events)), pa.array(columns["impression_id"], pa.string())]
-    copies = pa.Table.from_arrays([*copies.columns, *more], schema=COPY_SCHEMA)
-    return resolve(copies, [surface for surface, kind in surfaces.items() if kind == "ads"])
+    arrays = [pa.array(columns[name], kind) for name, kind in COPY_TYPES.items()]
+    copies = fill_from_catalog(pa.Table.from_arrays(arrays, list(COPY_TYPES)))
+    copies = copies.append_column("key", pa.array(_keys(columns, copies)))
+    copies = copies.append_column("content", pa.array(np.arange(len(copies))))
+    return resolve(copies, [surface for surface, kind in surfaces.items() if kind == "ads"], list(EVENT_TYPES))
 
 
 def _placed(events: Sequence[Event]) -> tuple[list[int], list[str | None], list[str | None]]:
@@ -55,9 +59,8 @@ def _placed(events: Sequence[Event]) -> tuple[list[int], list[str | None], list[
     times, surfaces, impression_ids = (read_column(events, name) for name in ("timestamp", "surface", "impression_id"))
     if None in times:
         raise ValueError("Every recent event needs a timestamp.")
-    if None in surfaces and any(
-        surface is None and event.get("impression_id") is None for event, surface in zip(events, surfaces, strict=True)
-    ):
+    named = zip(surfaces, values_of(events, "impression_id"), strict=True) if None in surfaces else ()
+    if any(surface is None and impression_id is None for surface, impression_id in named):
         raise ValueError("Every recent event needs a surface.")
     return times, surfaces, impression_ids
 
@@ -76,7 +79,9 @@ def _keys(columns: Mapping[str, list[Any]], copies: pa.Table) -> np.ndarray:
     counts = Counter(names)
     # Few events with no id share a time and an item, and only those need the other columns.
     if alike := [row for row, name in enumerate(names) if counts[name] > 1 and isinstance(name[2], int)]:
-        for row, values in zip(alike, copies.drop_columns("clicked_at").take(alike).to_pylist(), strict=True):
+        for row, values in zip(
+            alike, copies.drop_columns(["clicked_at", "impression_id"]).take(alike).to_pylist(), strict=True
+        ):
             names[row] = (repr(values),)
     first: dict[tuple[Any, ...], int] = {}
     return np.array([first.setdefault(name, row) for row, name in enumerate(names)])

@@ -16,7 +16,7 @@ from longhist.model.inputs.history import EVENT_SCHEMA, to_micros
 
 Event = Mapping[str, Any]
 
-_TYPES = dict(zip(EVENT_SCHEMA.names, EVENT_SCHEMA.types, strict=True))
+EVENT_TYPES = dict(zip(EVENT_SCHEMA.names, EVENT_SCHEMA.types, strict=True))
 
 # What exporters write for a missing value. A page or a device may really be called "NA" or "none"; an id may not.
 NO_LABEL = frozenset(["", "null", "NULL", "Null", "nan", "NaN", "NAN", "\\N"])
@@ -35,7 +35,7 @@ FLAGS = dict.fromkeys(["1", "1.0", "true", "t", "yes", "y"], True) | dict.fromke
 def event_table(events: Sequence[Event], **given: Sequence[object] | np.ndarray) -> pa.Table:
     """Other keys are ignored. `given` columns are taken as they are, in place of the events' own."""
     present, columns = _READERS.keys() & set[str]().union(*events), []
-    for name, kind in _TYPES.items():
+    for name, kind in EVENT_TYPES.items():
         values = given.get(name)
         if values is None and name in present:
             values = read_column(events, name)
@@ -44,7 +44,17 @@ def event_table(events: Sequence[Event], **given: Sequence[object] | np.ndarray)
 
 
 def read_column(events: Sequence[Event], name: str) -> list[Any]:
-    read, values = _READERS[name], [event.get(name) for event in events]
+    return read_values(values_of(events, name), name)
+
+
+def values_of(events: Sequence[Event], name: str) -> list[Any]:
+    """A column as it was given. The store's events are held by column already."""
+    values: list[Any] = events.column(name) if hasattr(events, "column") else [event.get(name) for event in events]
+    return values
+
+
+def read_values(values: list[Any], name: str) -> list[Any]:
+    read = _READERS[name]
     if _are_as_read([value for value in values if value is not None], read):
         return values
     try:

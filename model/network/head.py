@@ -35,10 +35,14 @@ class CounterHead(nn.Module):
         self.mlp = nn.Sequential(nn.Linear(width, 64), nn.GELU(), nn.Linear(64, 1))
         self.direct = nn.Linear(width, 1, bias=False)
 
+    def directions(self, items: Tensor) -> Tensor:
+        """Of items or interests, where their likeness is measured."""
+        return F.normalize(items @ self.likeness, dim=-1)
+
     def forward(
-        self, counters: features.Features, view: Ints, interests_VHI: Tensor, items_BI: Tensor, logits_B: Tensor
+        self, counters: features.Features, view: Ints, interests_VHI: Tensor, directions_BI: Tensor, logits_B: Tensor
     ) -> Tensor:
-        tensor = partial(upload, device=items_BI.device)
+        tensor = partial(upload, device=logits_B.device)
         users_VU, view_B = tensor(counters.of_users), tensor(view)
         biases_VKH = self.user(users_VU)[:, None] + self.kinds
         biases_NH = F.embedding(tensor(counters.view * KINDS + counters.kind), biases_VKH.flatten(0, 1))
@@ -49,8 +53,8 @@ class CounterHead(nn.Module):
         starts, weights = tensor(sizes.cumsum() - sizes), tensor(1 / np.sqrt(sizes.clip(1), dtype=np.float32))
         pooled_BP = F.embedding_bag(tensor(counters.rows), read_NP, starts, mode="sum") * weights[:, None]
 
-        interests_VHI = F.normalize(interests_VHI @ self.likeness, dim=2)
-        cosines_BH = inner_products(interests_VHI, view_B, F.normalize(items_BI @ self.likeness)).float()
+        interests_VHI = self.directions(interests_VHI)
+        cosines_BH = inner_products(interests_VHI, view_B, directions_BI).float()
         users_BU = F.embedding(view_B, users_VU)
         inputs_BX = torch.cat(
             [

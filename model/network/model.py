@@ -54,7 +54,8 @@ class Banners:
     """All that scoring needs of some banners. It depends on no user."""
 
     vectors_BW: Tensor
-    items_BI: Tensor
+    directions_BI: Tensor
+    """Of the items, for the head."""
     statistics: Statistics | None
 
     def __len__(self) -> int:
@@ -65,12 +66,14 @@ class Banners:
         if len(parts) == 1:
             return parts[0]
         statistics = [part.statistics for part in parts if part.statistics]
-        vectors_BW, items_BI = torch.cat([p.vectors_BW for p in parts]), torch.cat([p.items_BI for p in parts])
-        return cls(vectors_BW, items_BI, Statistics.joined(statistics) if statistics else None)
+        vectors_BW = torch.cat([part.vectors_BW for part in parts])
+        directions_BI = torch.cat([part.directions_BI for part in parts])
+        return cls(vectors_BW, directions_BI, Statistics.joined(statistics) if statistics else None)
 
     def take(self, rows: Ints) -> "Banners":
         row_B = upload(rows, self.vectors_BW.device)
-        return Banners(self.vectors_BW[row_B], self.items_BI[row_B], self.statistics and self.statistics.take(rows))
+        vectors_BW, directions_BI = self.vectors_BW.index_select(0, row_B), self.directions_BI.index_select(0, row_B)
+        return Banners(vectors_BW, directions_BI, self.statistics and self.statistics.take(rows))
 
 
 class Model(nn.Module):
@@ -97,11 +100,16 @@ class Model(nn.Module):
     def embedded(self, tokenized: Tokenized) -> Events:
         return Events(self.embeddings(tokenized.fields), tokenized.statistics)
 
-    def events(self, table: pa.Table) -> Events:
-        return self.embedded(self.tokenized(table))
+    def events(self, table: pa.Table, folds: Ints | int = 0) -> Events:
+        return self.embedded(self.tokenized(table, folds))
 
     def encode(self, encoder: Encoder, events: Events, tokens: Tokens) -> Encoded:
         return Encoded(events, tokens, encoder(self.embeddings.of_tokens(events.embedded, tokens), tokens))
+
+    def vectors(self, history: Encoded) -> Tensor:
+        """What is cached, for each view of the offline encoder."""
+        counters = self.counters(history.events.statistics, history.tokens)
+        return torch.cat([history.outputs_VO, upload(counters, history.outputs_VO.device)], 1)
 
     def counters(self, statistics: Statistics | None, tokens: Tokens) -> Floats:
         """For each view of the offline encoder, what follows its output in the cached vector."""
@@ -121,7 +129,8 @@ class Model(nn.Module):
         embedded, row_B = events.embedded, upload(rows, self.towers.stand_in.device)
         items_BI = F.embedding(row_B, embedded.item_EI)
         placed_BI = items_BI + self.embeddings.positions[0] if on_top else F.embedding(row_B, embedded.banner_EI)
-        return Banners(self.towers.banner(placed_BI), items_BI, events.statistics and events.statistics.take(rows))
+        directions_BI = self.head.directions(items_BI) if self.head else items_BI
+        return Banners(self.towers.banner(placed_BI), directions_BI, events.statistics and events.statistics.take(rows))
 
     def head_features(
         self, counters: Floats, recent: tuple[Statistics | None, Tokens] | None, banners: Statistics | None, view: Ints
@@ -151,14 +160,14 @@ class Model(nn.Module):
         outputs = (absent_VO if part is None else part for part in (offline_VO, runtime_VO))
         interests_VX = torch.cat([part[:, size.state_width :] for part in outputs], 1)
         interests_VHI = interests_VX.unflatten(1, (2 * size.interests, size.input_width))
-        return torch.add(logits_B, self.head(counted, view, interests_VHI, banners.items_BI, logits_B))
+        return torch.add(logits_B, self.head(counted, view, interests_VHI, banners.directions_BI, logits_B))
 
     def logits(self, vectors_VX: Tensor | None, recent: Encoded | None, banners: Banners, view: Ints) -> Tensor:
         """Both of the above, for a request that cannot be prepared ahead. It waits for the device."""
         offline_VO, counters = None, self.no_counters(len(recent.outputs_VO) if recent else 0)
         if vectors_VX is not None:
             offline_VO, counters_VX = vectors_VX.tensor_split([self.manifest.size.output_width], 1)
-            counters = counters_VX.cpu().numpy()
+            counters = counters_VX.detach().cpu().numpy()
         events = (recent.events.statistics, recent.tokens) if recent else None
         counted = self.head_features(counters, events, banners.statistics, view)
         return self.logits_of(offline_VO, recent.outputs_VO if recent else None, banners, view, counted)

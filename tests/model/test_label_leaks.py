@@ -15,7 +15,6 @@ from longhist.model.inputs.tokenizer import tokenize
 from longhist.model.inputs.views import Views, with_no_click_pending
 from longhist.model.manifest import Variant
 from longhist.model.training.backbone import Backbone
-from longhist.model.training.batches import labels_of
 from longhist.model.training.finetuning import ClickFinetuning
 from longhist.model.training.pretraining import Pretraining
 
@@ -35,10 +34,9 @@ def pretraining(model):
 
     def output(timelines, row):
         events = objective.backbone.embeddings(tokenize(timelines.events, model.manifest))
-        rows, tokens = objective.views(timelines, np.arange(len(timelines.times)))
+        rows, states = objective.states(timelines, np.arange(len(timelines.times)), events)
         if row not in rows:  # it is not asked while an earlier click is pending
             reject()
-        states = objective.backbone.encoder(objective.backbone.embeddings.of_tokens(events, tokens), tokens)
         return states[rows.tolist().index(row)]
 
     return output
@@ -51,9 +49,7 @@ def finetuning(model):
             timelines, rows = with_no_click_pending(timelines, model.manifest, rows)
         if row not in rows:
             reject()
-        objective = ClickFinetuning(model)
-        examples = objective.examples(timelines, rows, labels_of(timelines), np.random.default_rng(0))
-        return objective.choices(examples).logits_VN[rows.tolist().index(row), 1]
+        return ClickFinetuning(model).logits(timelines, rows, np.random.default_rng(0))[rows.tolist().index(row)]
 
     return output
 

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_up_events import DAY, START, made_up_rows, manifest_of, random_model, timelines_of
 
+from longhist.featurestore.events import Events, checked
 from longhist.model import Scorer, weights
 from longhist.model.inference.catalog import CATALOG_SCHEMA, Catalog
 from longhist.model.inference.encoding import BatchEncoder
@@ -20,6 +21,7 @@ from longhist.model.manifest import Variant
 
 CONTEXT = {"timestamp": from_micros(START + 400 * DAY), "query": "wanted 1", "page": "page2"}
 CANDIDATES = [{"item_id": f"item{number}", "text": f"kind{number % 3}"} for number in range(5)]
+WIDTH = manifest_of().width
 RECENT = made_up_rows(0, [40])
 AD = {"timestamp": from_micros(START + 399 * DAY), "surface": "feed", "event_id": "7", "item_id": "12", "position": 2}
 
@@ -165,8 +167,8 @@ def test_values_are_read_as_ingest_reads_them(scorer, written):
         ({"context": {"surface": "query"}}, "scores ads on feed, not query"),
         ({"candidates": ["item1"]}, "mappings with the event columns"),
         ({"candidates": [{"id": "item1"}]}, "mappings with the event columns"),
-        ({"found": np.full(68, np.nan)}, "68 finite numbers"),
-        ({"found": np.zeros(67)}, "68 finite numbers"),
+        ({"found": np.full(WIDTH, np.nan)}, f"{WIDTH} finite numbers"),
+        ({"found": np.zeros(WIDTH - 1)}, f"{WIDTH} finite numbers"),
     ],
 )
 def test_bad_request_is_refused_with_the_cause(scorer, change, message):
@@ -238,3 +240,12 @@ def test_any_column_reads_as_its_values_do_one_by_one(name, values, data):
     column = data.draw(st.lists(st.none() | values, max_size=3))
     expected = [None if value is None else _READERS[name](value) for value in column]
     assert read_column([{name: value} for value in column], name) == expected
+
+
+def test_events_held_by_column_score_as_their_rows_do(scorer):
+    shown, click = AD | {"event_id": "live"}, {"timestamp": AD["timestamp"], "impression_id": "live"}
+    rows = [checked(event) for event in [*RECENT, shown, click]]
+    seeded, live = rows[:30], rows[30:]
+    events = Events({name: [row.get(name) for row in seeded] for name in set().union(*seeded)}, live)
+    assert list(events) == rows
+    assert scorer.score(None, events, CONTEXT, CANDIDATES).tolist() == after(scorer, *rows) != after(scorer, *rows[:-1])
