@@ -9,6 +9,7 @@ import torch
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
+from starlette.background import BackgroundTask
 from starlette.middleware.body_limit import RequestBodyLimitMiddleware
 
 from longhist.featurestore import AsyncVectorStore
@@ -21,6 +22,7 @@ from longhist.jobs.serving.problems import RefusedError, explain_failures
 from longhist.jobs.serving.queue import Job, ScoringQueue
 from longhist.jobs.serving.schema import EventsReply, EventsRequest, Health, Problem, ScoreReply, ScoreRequest
 from longhist.jobs.serving.settings import GPU_BATCH, MAX_BODY_BYTES, Settings, token
+from longhist.jobs.serving.shortcut import SCORE_PATH, ScoreShortcut
 from longhist.model.fast.precision import find_device
 
 REFUSALS: dict[int | str, dict[str, Any]] = {
@@ -29,7 +31,7 @@ REFUSALS: dict[int | str, dict[str, Any]] = {
 }
 
 
-def create_app() -> FastAPI:
+def create_app() -> Gate:
     settings = Settings.from_environment()
     config = load_config(settings.config_file)
     torch.set_num_threads(settings.threads)
@@ -46,20 +48,22 @@ def create_app() -> FastAPI:
 
     app = FastAPI(title="longhist", version="1", lifespan=lifespan, responses=REFUSALS, docs_url=None, redoc_url=None)
     app.add_middleware(RequestBodyLimitMiddleware, max_body_size=MAX_BODY_BYTES)  # for a body of no stated length
-    app.add_middleware(Gate, token=token())
     explain_failures(app)
 
-    @app.post("/v1/score", response_model=ScoreReply, operation_id="score")
+    @app.post(SCORE_PATH, response_model=ScoreReply, operation_id="score")
     async def score(request: ScoreRequest) -> Response:
         """Score candidates for a user."""
         model, given = _model(models.versions, request.get("model_version")), request.get("recent_events")
         version, context = model.scorer.model_version, _on_an_ads_surface(request["context"], model)
         inputs = await reader.read(request["user"], version, with_events=given is None)
         events = inputs.recent_events if given is None else given
-        scores = await queue.score(Job(model, inputs.found, events, context, request["candidates"]))
-        metrics.SCORED.labels(version).inc()
+        job = Job(model, inputs.found, events, context, request["candidates"])
+        scores = queue.score_here(job) if gate.in_flight == 1 else await queue.score(job)
         reply = ScoreReply(scores=scores.tolist(), model_version=version, unavailable=inputs.unavailable)
-        return Response(to_json(reply), media_type="application/json")
+        timing = {"Server-Timing": f"model;dur={1000 * job.model_seconds:.3f}"}
+        return Response(
+            to_json(reply), headers=timing, media_type="application/json", background=BackgroundTask(_count, job)
+        )
 
     @app.post("/v1/events", operation_id="record")
     async def record(request: EventsRequest) -> EventsReply:
@@ -97,7 +101,13 @@ def create_app() -> FastAPI:
     if token():
         bearer = {"type": "http", "scheme": "bearer"}
         app.openapi()["components"]["securitySchemes"], app.openapi()["security"] = {"token": bearer}, [{"token": []}]
-    return app
+    gate = Gate(ScoreShortcut(app, score), token())
+    return gate
+
+
+async def _count(job: Job) -> None:
+    """Once the reply has gone, which then waits neither for this nor for the job's events to be freed."""
+    metrics.SCORED.labels(job.model.scorer.model_version).inc()
 
 
 def _model(versions: Versions, asked: str | None) -> Loaded:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -19,26 +20,32 @@ Candidate = str | int | Mapping[str, Any]
 
 
 class CandidateCache:
-    """For one thread. When it is full it starts again, which costs each candidate in use one more embedding."""
+    """For one thread at a time. When it is full it starts again, and the candidates in use are embedded anew."""
 
     def __init__(self, scorer: Scorer, capacity: int = CAPACITY) -> None:
         self._scorer, self._capacity = scorer, capacity
         self._old = self._new = self._none = scorer.embed([])
-        self._rows: dict[tuple[str | None, str | int | bytes], int] = {}
-        """Rows of the old table, and then of the new."""
+        self._rows = defaultdict[str | None, dict[str | int | bytes, int]](dict)
+        """By surface and name: rows of the old table, and then of the new."""
 
     def embed(self, candidates: Sequence[Candidate], surface: str | None) -> Candidates:
-        keys = [(surface, one if isinstance(one, (str, int)) else _digest(one)) for one in candidates]
-        rows = list(map(self._rows.get, keys))
-        if None in rows:
-            if len(self._rows) + rows.count(None) > self._capacity:
-                self._old, self._new, self._rows = self._none, self._none, {}
-            missing = {key: one for key, one in zip(keys, candidates, strict=True) if key not in self._rows}
+        names = [one if isinstance(one, (str, int)) else _digest(one) for one in candidates]
+        rows = self._find(names, surface)
+        if unknown := np.count_nonzero(rows < 0):
+            if len(self._old) + len(self._new) + unknown > self._capacity:
+                self._old = self._new = self._none
+                self._rows.clear()
+            known, first_row = self._rows[surface], len(self._old) + len(self._new)
+            missing = {name: one for name, one in zip(names, candidates, strict=True) if name not in known}
             items = [{"item_id": one} if isinstance(one, str | int) else one for one in missing.values()]
             self._add(self._scorer.embed(items, surface))
-            self._rows.update(zip(missing, itertools.count(len(self._rows))))
-            rows = list(map(self._rows.get, keys))
-        return self._take(np.array(rows, np.int64))
+            known.update(zip(missing, itertools.count(first_row)))
+            rows = self._find(names, surface)
+        return self._take(rows)
+
+    def _find(self, names: Sequence[str | int | bytes], surface: str | None) -> Ints:
+        """-1 for one that has not been embedded."""
+        return np.fromiter(map(self._rows[surface].get, names, itertools.repeat(-1)), np.int64, len(names))
 
     def _add(self, embedded: Candidates) -> None:
         self._new = Candidates.joined([self._new, embedded])

@@ -2,6 +2,7 @@
 
 import hmac
 import time
+from functools import lru_cache
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -18,7 +19,7 @@ PATHS = ("/v1/score", "/v1/events", "/healthz", "/metrics", "/openapi.json")
 
 class Gate:
     def __init__(self, app: ASGIApp, token: str) -> None:
-        self._app, self._token, self._in_flight = app, token.encode(), 0
+        self._app, self._token, self.in_flight = app, token.encode(), 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -31,11 +32,11 @@ class Gate:
             status = message.get("status", status)
             await send(message)
 
-        self._in_flight += 1
+        self.in_flight += 1
         try:
             await (self._refusal(scope) or self._app)(scope, receive, note_status)
         finally:
-            self._in_flight -= 1
+            self.in_flight -= 1
             path = scope["path"] if scope["path"] in PATHS else "other"
             REQUEST_SECONDS.labels(path, status).observe(time.perf_counter() - start)
 
@@ -47,19 +48,20 @@ class Gate:
             error = f"Send the server's {TOKEN_VARIABLE} as `Authorization: Bearer TOKEN`."
             return problem(401, error, "Authorization", {"WWW-Authenticate": "Bearer"})
         # A web page can point a name of its own at loopback, and so reach a server that has no token.
-        if not self._token and not is_loopback(_host_name(headers.get("host", "localhost"))):
+        if not self._token and not _names_loopback(headers.get("host", "localhost")):
             return RefusedError(403, "with no token, it must be localhost or a loopback address.", "Host").response
         if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
             return too_large()
-        return overloaded() if self._in_flight > MAX_IN_FLIGHT and scope["method"] == "POST" else None
+        return overloaded() if self.in_flight > MAX_IN_FLIGHT and scope["method"] == "POST" else None
 
     def _has_token(self, headers: Headers) -> bool:
         scheme, _, given = headers.get("authorization", "").partition(" ")
         return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), self._token)
 
 
-def _host_name(header: str) -> str:
+@lru_cache(maxsize=16)
+def _names_loopback(host_header: str) -> bool:
     try:
-        return urlsplit(f"//{header}").hostname or ""
+        return is_loopback(urlsplit(f"//{host_header}").hostname or "")
     except ValueError:
-        return ""
+        return False

@@ -21,6 +21,9 @@ class RefusedError(Exception):
         self.response = problem(status, f"{field}: {error}" if field else error, field)
 
 
+EXPECTED_ERRORS = (RefusedError, RequestValidationError, HTTPException, OverloadedError, StoreError)
+
+
 def problem(status: int, error: str, field: str | None = None, headers: Mapping[str, str] | None = None) -> Response:
     headers = {"Retry-After": "1"} if status == 503 else headers
     return Response(json.dumps({"error": error, "field": field}), status, headers, "application/json")
@@ -36,23 +39,27 @@ def too_large() -> Response:
 
 def explain_failures(app: FastAPI) -> None:
     async def explain(_: Request, error: Exception) -> Response:
-        match error:
-            case RefusedError():
-                return error.response
-            case RequestValidationError():
-                return _invalid(error.errors()).response
-            case HTTPException(status_code=413):
-                return too_large()
-            case HTTPException(status_code=400):
-                return RefusedError(400, "it is not JSON in UTF-8, or it is nested too deeply.", "body").response
-            case HTTPException():
-                return problem(error.status_code, error.detail, headers=error.headers)
-            case OverloadedError():
-                return overloaded()
-        return problem(503, str(error))
+        return explained(error)
 
-    for kind in (RefusedError, RequestValidationError, HTTPException, OverloadedError, StoreError):
+    for kind in EXPECTED_ERRORS:
         app.add_exception_handler(kind, explain)
+
+
+def explained(error: Exception) -> Response:
+    match error:
+        case RefusedError():
+            return error.response
+        case RequestValidationError():
+            return _invalid(error.errors()).response
+        case HTTPException(status_code=413):
+            return too_large()
+        case HTTPException(status_code=400):
+            return RefusedError(400, "it is not JSON in UTF-8, or it is nested too deeply.", "body").response
+        case HTTPException():
+            return problem(error.status_code, error.detail, headers=error.headers)
+        case OverloadedError():
+            return overloaded()
+    return problem(503, str(error))
 
 
 def _invalid(faults: Sequence[Mapping[str, Any]]) -> RefusedError:

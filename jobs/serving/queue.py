@@ -23,7 +23,7 @@ class OverloadedError(Exception):
     """The request would not be scored in time, so it was not scored."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     model: Loaded
     found: Found | None
@@ -31,6 +31,8 @@ class Job:
     context: Event
     candidates: Sequence[Candidate]
     scores: Future[Floats] = field(default_factory=Future)
+    model_seconds: float = 0
+    """What its batch took in the scorer, once there are scores."""
 
 
 class ScoringQueue:
@@ -46,14 +48,20 @@ class ScoringQueue:
         """A request that is unlikely to start within `max_wait` is shed at once, and any other when that has passed."""
         if self._waiting.qsize() // self._max_batch * self._seconds_per_batch > self._max_wait:
             raise OverloadedError
+        loop, is_settled = asyncio.get_running_loop(), asyncio.Event()
+        job.scores.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(is_settled.set))
+        deadline = loop.call_later(self._max_wait, job.scores.cancel)  # too late once it runs
         self._waiting.put(job)
-        deadline = asyncio.get_running_loop().call_later(self._max_wait, job.scores.cancel)  # too late once it runs
-        scores = asyncio.wrap_future(job.scores)
-        await asyncio.wait([scores])
+        await is_settled.wait()
         deadline.cancel()
-        if scores.cancelled():
+        if job.scores.cancelled():
             raise OverloadedError
-        return scores.result()
+        return job.scores.result()
+
+    def score_here(self, job: Job) -> Floats:
+        """For a request that is alone in its worker. It holds up no other, and is spared waking two threads."""
+        self._run([job])
+        return job.scores.result()
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -68,13 +76,16 @@ class ScoringQueue:
             taken = [self._waiting.get()]
             taken += [self._waiting.get() for _ in range(min(self._waiting.qsize(), self._max_batch - 1))]
             if jobs := [job for job in taken if job and job.scores.set_running_or_notify_cancel()]:
-                start = time.perf_counter()
-                jobs.sort(key=lambda job: id(job.model))
-                for _, batch in itertools.groupby(jobs, lambda job: id(job.model)):
-                    _score(list(batch))
-                self._seconds_per_batch += SMOOTHING * (time.perf_counter() - start - self._seconds_per_batch)
+                self._run(jobs)
             if taken[-1] is None:
                 return
+
+    def _run(self, jobs: list[Job]) -> None:
+        start = time.perf_counter()
+        jobs.sort(key=lambda job: id(job.model))
+        for _, batch in itertools.groupby(jobs, lambda job: id(job.model)):
+            _score(list(batch))
+        self._seconds_per_batch += SMOOTHING * (time.perf_counter() - start - self._seconds_per_batch)
 
 
 def _score(jobs: Sequence[Job]) -> None:
@@ -85,7 +96,9 @@ def _score(jobs: Sequence[Job]) -> None:
             (job.found, job.recent_events, job.context, model.candidates.embed(job.candidates, job.context["surface"]))
             for job in jobs
         ]
+        start = time.perf_counter()
         for job, scores in zip(jobs, model.scorer.score_many(requests), strict=True):
+            job.model_seconds = time.perf_counter() - start
             job.scores.set_result(scores)
     except Exception as error:
         if len(jobs) == 1:

@@ -74,6 +74,24 @@ def test_scores_are_the_scorers_with_what_redis_holds_or_with_the_events_given(p
     assert server.post("score", **SCORE | {"candidates": []})["scores"] == []
 
 
+def test_reply_is_the_same_however_the_body_comes_and_whoever_else_is_asking(server):
+    body, alone = json.dumps(SCORE).encode(), server.post("score", **SCORE)
+
+    def ask(number):
+        content = iter([body[:9], b" " * 300_000, body[9:]]) if number % 3 == 0 else body
+        kind = "application/json" + ("; charset=utf-8" if number % 3 == 1 else "")
+        return server.client.post("/v1/score", content=content, headers={"content-type": kind}).json()
+
+    with ThreadPoolExecutor(6) as threads:
+        assert list(threads.map(ask, range(18))) == [alone] * 18
+
+
+def test_reply_says_how_much_of_its_time_was_the_models(server):
+    reply = server.client.post("/v1/score", json=SCORE)
+    milliseconds = float(reply.headers["server-timing"].removeprefix("model;dur="))
+    assert 0 < milliseconds < 1000 * reply.elapsed.total_seconds()
+
+
 def test_recorded_events_count_once_and_only_a_click_asks_for_a_refresh(project, server):
     user, shown = "puid:recorded", EVENT | {"clicked": False}
     assert [server.post("events", user=user, events=[shown])["recorded"] for _ in range(2)] == [1, 0]
@@ -215,7 +233,7 @@ def test_workers_share_a_token_and_their_counts_and_drain_on_sigterm(project):
         assert server.client.get("/openapi.json").json()["security"] == [{"token": []}]
         with ThreadPoolExecutor(8) as threads:
             list(threads.map(lambda _: server.post("score", **SCORE), range(40)))
-        assert server.metric("scored_total") == 40
+        eventually(lambda: server.metric("scored_total") == 40)
 
         def ends_after_the_listener_has_closed():
             yield json.dumps(SCORE).encode()[:-1]
