@@ -7,12 +7,16 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 
 from longhist.featurestore.events import Event, checked
 from longhist.jobs.simulation import simulate
 from longhist.jobs.simulation.behaviour import SURFACES
+from longhist.model.inputs.history import EVENT_SCHEMA, Timelines
 from longhist.model.manifest import Manifest, Size
+from longhist.model.network import Model
+from longhist.model.training.census import count_population
 
 EVENTS, FULL_WINDOW = 200, 100
 
@@ -26,9 +30,14 @@ class Visits:
     ads: list[Event]
 
 
-def manifest_of(size: Size) -> Manifest:
+def model_of(size: Size, visits: Visits) -> Model:
+    """Random weights, and the counts of these users' events, so that looking up a key costs what it does in use."""
     surfaces = {name: surface.kind for name, surface in SURFACES.items()}
-    return Manifest(surfaces=surfaces, target_surface="search_ads", lag=timedelta(days=2), size=size)
+    model = Model(Manifest(surfaces=surfaces, target_surface="search_ads", lag=timedelta(days=2), size=size))
+    rows = [event | {"user": user} for user, events in visits.events.items() for event in events]
+    timelines = Timelines.from_events(pa.Table.from_pylist(rows, EVENT_SCHEMA))
+    model.population = count_population([timelines], model.manifest)
+    return model.requires_grad_(False).eval()
 
 
 def made_up_visits(candidates: int, seed: int = 5) -> Visits:
