@@ -119,7 +119,8 @@ def measure_a_copy(folder: Path) -> dict[str, float]:
 @click.option("--rounds", default=2000, help="Of one merge and one click refresh.")
 @click.option("--no-measure", is_flag=True, help="Only age the FOLDER.")
 def main(folder: Path | None, rounds: int, no_measure: bool) -> None:
-    resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
+    # The soft limit, which a JVM raises for itself: Spark has more jars than this.
+    resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     with tempfile.TemporaryDirectory() as scratch:
         new, aged = (Path(folder or scratch, name) for name in ("new", "aged"))
         with project_in(aged) as project:
