@@ -51,6 +51,7 @@ bench: install system build/feast .venv/bench
 bench-scale: install system
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/ageing.py
+	$(BIN)/python benchmarks/extremes.py
 
 # It installs nothing: $(PYTHON) needs torch, pyarrow, safetensors and pytest.
 bench-gpu: export PYTHONPATH = $(CURDIR)/build/src

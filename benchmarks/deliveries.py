@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.events import COPY_SCHEMA
@@ -14,7 +15,8 @@ from longhist.model.inputs.history import HOUR, TIME
 DAY = 24 * HOUR
 ITEMS = pa.array([f"item-{number}" for number in range(50_000)])
 TITLES = pa.array([f"title of item {number}" for number in range(50_000)])
-EVENTS_AT_ONCE = 100_000
+BYTES_AT_ONCE = 20_000_000
+EVENT_BYTES = 200
 
 
 def configure(folder: Path, url: str, more: str = "") -> Path:
@@ -24,14 +26,22 @@ def configure(folder: Path, url: str, more: str = "") -> Path:
 
 
 def deliver(
-    warehouse: Warehouse, users: list[str], events: int, start: int, end: int, clicked: float, **entry: object
+    warehouse: Warehouse,
+    users: list[str],
+    events: int,
+    start: int,
+    end: int,
+    clicked: float,
+    *,
+    padding: int = 0,
+    **entry: object,
 ) -> None:
-    """So many events for each user, between two times. `entry` overrides fields of the ledger's."""
+    """So many events for each user, between two times. Texts are padded to `padding`; `entry` is for the ledger."""
     rng, batch = np.random.default_rng(start), uuid.uuid4().hex[:16]
     delivery, users = int(rng.integers(2**62)), [users[index] for index in np.argsort(slots.of(users))]
 
     def rows(first: int) -> pa.Table:
-        owner = np.arange(first, min(first + EVENTS_AT_ONCE, len(users) * events)) // events
+        owner = np.arange(first, min(first + at_once, len(users) * events)) // events
         times, items = (
             rng.integers(start // 1000, end // 1000, len(owner)) * 1000,
             rng.zipf(1.2, len(owner)) % len(ITEMS),
@@ -42,7 +52,7 @@ def deliver(
             "timestamp": times,
             "surface": pa.repeat("feed", len(owner)),
             "item_id": ITEMS.take(items),
-            "text": TITLES.take(items),
+            "text": pc.ascii_rpad(TITLES.take(items), padding),
             "clicked_at": pa.array(times, TIME, mask=rng.random(len(owner)) >= clicked),
             "key": rng.integers(2**62, size=len(owner)),
             "content": rng.integers(2**62, size=len(owner)),
@@ -51,8 +61,8 @@ def deliver(
         filled = [columns.get(field.name, pa.nulls(len(owner), field.type)) for field in COPY_SCHEMA]
         return pa.table(filled, COPY_SCHEMA)
 
-    slot, names = slots.of(users), pa.array(users)
-    chunks = map(rows, range(0, len(users) * events, EVENTS_AT_ONCE))
+    slot, names, at_once = slots.of(users), pa.array(users), BYTES_AT_ONCE // (EVENT_BYTES + padding)
+    chunks = map(rows, range(0, len(users) * events, at_once))
     files = warehouse.events.table.folder("event", COPY_SCHEMA, batch).write(chunks)
     origin = {"source": "log", "file": batch, "size": 0, "modified_at": 0, "content": batch, "mapping": "", "shape": {}}
     warehouse.events.append(batch, files, [Delivery(**origin | {"id": delivery, "read_at": end} | entry)])
