@@ -19,8 +19,10 @@ from longhist.jobs.refresh.cutoffs import Run, stored_vectors
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.erasures import Erasures, StoredErasures
 from longhist.jobs.warehouse.events import copy_columns
-from longhist.jobs.warehouse.parquet import Chunk, DataFile, FileWriter, scan
+from longhist.jobs.warehouse.ledger import Ledger
+from longhist.jobs.warehouse.parquet import ROW_GROUP_ROWS, Chunk, DataFile, FileWriter, scan
 from longhist.jobs.warehouse.refreshes import FinishedRefresh
+from longhist.jobs.warehouse.timelines import PinnedTimelines
 from longhist.jobs.warehouse.vectors import HEADER_SCHEMA, VectorsTable, current
 from longhist.model.inputs.history import HOUR, TIME, Ints, micros_of
 
@@ -50,7 +52,7 @@ class Screen:
     idle_before: int | None
     stored: list[DataFile]  # of `vectors`
     recent: list[DataFile]  # of `timelines`, with an event or a click since the last cutoff
-    delivered: list[DataFile]  # of `events`, with rows of the `changed` deliveries
+    delivered: list[DataFile]  # with the rows of the `changed` deliveries
     changed: pa.Array  # the deliveries that were merged or withdrawn since
     backfilled: pa.Array
 
@@ -153,7 +155,6 @@ def screen_for(config: Config, warehouse: Warehouse, run: Run, version: str) -> 
     is_new = pc.invert(pc.is_in(entries["batch"], pa.array(last.batches, pa.string())))
     changed = pc.unique(entries["delivery"].filter(is_new))
     their_entries = pinned.ledger.where("delivery", changed)
-    their_batches = set(their_entries.rows["batch"].to_pylist())
     return Screen(
         run,
         version,
@@ -167,7 +168,7 @@ def screen_for(config: Config, warehouse: Warehouse, run: Run, version: str) -> 
             for file in pinned.files
             if cutoff > last.cutoff and (file.last_at is None or file.last_at > last.cutoff - CLICK_SKEW)
         ],
-        delivered=[file for file in warehouse.events.table.snapshot().of("event") if file.label in their_batches],
+        delivered=_files_with(warehouse, pinned, their_entries),
         changed=changed,
         backfilled=pa.array([each.id for each in their_entries if each.backfilled_at], pa.int64()),
     )
@@ -179,6 +180,19 @@ def record_finished(config: Config, warehouse: Warehouse, run: Run) -> None:
     for version, cutoff in run.cutoffs.items():
         refresh = FinishedRefresh(cutoff, run.timelines_version, run.full, run.started_at, batches, _settings(config))
         warehouse.refreshes.record(version, refresh)
+
+
+def _files_with(warehouse: Warehouse, pinned: PinnedTimelines, deliveries: Ledger) -> list[DataFile]:
+    """Those of `events`; or after many small merges, the compacted `timelines`, which may lack withdrawn rows."""
+    events = warehouse.events.table.snapshot().of("event")
+
+    def as_delivered(entries: pa.Table) -> list[DataFile]:
+        batches = set(entries["batch"].to_pylist())
+        return [file for file in events if file.label in batches]
+
+    withdrawn = deliveries.rows.filter(pc.field("delivery").isin(pinned.ledger.withdrawn))
+    choices = as_delivered(deliveries.rows), [*pinned.files, *as_delivered(withdrawn)]
+    return min(choices, key=lambda files: sum(max(file.rows, ROW_GROUP_ROWS) for file in files))
 
 
 def _settings(config: Config) -> str:

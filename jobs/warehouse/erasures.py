@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from longhist.featurestore import digest
 from longhist.jobs.warehouse import compaction, slots
-from longhist.jobs.warehouse.parquet import DataFile, read_each
+from longhist.jobs.warehouse.parquet import ROW_GROUP_ROWS, DataFile, read_all, read_each
 from longhist.jobs.warehouse.table import Table, columns
 from longhist.model.inputs.history import TIME, micros_of
 
@@ -58,7 +58,10 @@ class StoredErasures:
     files: Sequence[DataFile]
 
     def load(self, ranges: slots.Ranges = slots.ALL) -> Erasures:
-        return _erasures_of(read_each(self.files, ERASURE_SCHEMA, ranges))
+        if sum(file.rows for file in self.files) > ROW_GROUP_ROWS:
+            return _erasures_of(read_each(self.files, ERASURE_SCHEMA, ranges))
+        slot = np.asarray(self._few["slot"], np.int64)
+        return Erasures(self._few.filter(slots.overlap(ranges, slot, slot)))
 
     def between(self, after: datetime | None, until: datetime) -> Erasures:
         wanted = pc.field("erased_at") <= until
@@ -72,6 +75,11 @@ class StoredErasures:
             rows = pa.concat_tables([kept, rows])
             kept = rows.take(np.argsort(micros_of(rows["erased_at"]))[-count:])
         return Erasures(kept)
+
+    @cached_property
+    def _few(self) -> pa.Table:
+        """So few that any read would read them all, so they are read once."""
+        return read_all(self.files, ERASURE_SCHEMA)
 
 
 class ErasuresTable:

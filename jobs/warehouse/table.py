@@ -48,11 +48,8 @@ class Table:
 
     def snapshot(self, version: int | None = None) -> Snapshot:
         """A table that nothing has been written to is empty, at version -1. Reading never creates it."""
-        # Replaying the log is most of what a small job costs, and a job asks many times.
-        for stamp, known in list(self._snapshots.items()):
-            is_wanted = version == known.version or (version is None and not self._stamp(known.version + 1))
-            if is_wanted and self._stamp(known.version) == stamp:
-                return known
+        if known := self._cached(version):
+            return known
         if version == -1 or not self._exists():
             return Snapshot(-1, [])
         with self._plain_errors():
@@ -75,7 +72,7 @@ class Table:
         with self._plain_errors():
             table = self._open_or_create()
             for _ in range(COMMIT_ATTEMPTS):
-                if only_if and not only_if(self._snapshot(table)):
+                if only_if and not only_if(self._cached(table.version()) or self._snapshot(table)):
                     return False
                 read_version = table.version()
                 try:
@@ -131,6 +128,14 @@ class Table:
         with self._plain_errors():
             return str(self._open_or_create().metadata().id)
 
+    def _cached(self, version: int | None) -> Snapshot | None:
+        """Replaying the log is most of what a small job costs, and a job asks many times."""
+        for stamp, known in list(self._snapshots.items()):
+            is_wanted = version == known.version or (version is None and not self._stamp(known.version + 1))
+            if is_wanted and self._stamp(known.version) == stamp:
+                return known
+        return None
+
     def _stamp(self, version: int) -> tuple[int, int] | None:
         """The time and size of a commit's file, which a restore from a backup would change. None if there is none."""
         files, path = storage.locate(f"{self.uri}/_delta_log/{version:020}.json")
@@ -138,6 +143,8 @@ class Table:
         return (info.mtime_ns, info.size) if info.is_file else None
 
     def _exists(self) -> bool:
+        if storage.exists(f"{self.uri}/_delta_log/_last_checkpoint"):  # this spares a listing of a long log
+            return True
         with self._plain_errors():
             has_log = storage.exists(f"{self.uri}/_delta_log")
             return has_log and DeltaTable.is_deltatable(self.uri, storage.delta_options(self.uri))

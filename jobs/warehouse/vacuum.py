@@ -29,7 +29,7 @@ def vacuum(table: Table, horizon: datetime, staged: Collection[str] = ()) -> int
     # In this order, a file that is committed or replaced meanwhile is still found in one of the three.
     unused = old - set(staged) - {file.path for file in table.snapshot().files}
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
-        unused = unused.difference(*threads.map(_removed_by, _commits_since(table, horizon)))
+        unused = unused.difference(*threads.map(_removed_by, _commits_since(table, horizon) if unused else []))
         list(threads.map(storage.delete, (f"{table.uri}/{path}" for path in unused)))
     table.trim_log(horizon)
     return len(unused)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from project import START, Project, day
 
 from longhist.jobs.ingest import merge
-from longhist.jobs.warehouse import compaction, newest, parquet, slots
+from longhist.jobs.warehouse import compaction, erasures, newest, parquet, slots
 from longhist.jobs.warehouse.erasures import StoredErasures
 from longhist.jobs.warehouse.events import COPY_SCHEMA
 from longhist.jobs.warehouse.ledger import Delivery
@@ -155,17 +155,33 @@ def test_ledger_entry_is_written_back_as_it_was_read():
         assert (read.to_entry(), list(read.hours), len(read.hours)) == (entry, hours, len(hours))
 
 
-def test_commands_about_one_user_load_nobody_elses_erasure(project, monkeypatch):
+@pytest.mark.parametrize("few", [0, 1000])
+def test_commands_about_one_user_load_nobody_elses_erasure(project, monkeypatch, few):
     deliver(project.warehouse, rows_of("puid:1", [1]))
     project.run("merge")
     project.warehouse.erasures.add([f"puid:gone{number}" for number in range(100)], datetime.now(UTC))
     project.serve()
+    monkeypatch.setattr(erasures, "ROW_GROUP_ROWS", few)
     loaded, load = [], StoredErasures.load
     monkeypatch.setattr(StoredErasures, "load", lambda *given: loaded.append(load(*given)) or loaded[-1])
     project.store.notify_click("puid:1")
     project.run("refresh", "--clicks")
     project.run("inspect", "puid:1")
-    assert {len(erasures.rows) for erasures in loaded} == {0}
+    assert {len(each.rows) for each in loaded} == {0}
+    assert len(project.warehouse.erasures.load(slots.around(["puid:gone7"])).rows) == 1
+
+
+def test_daily_run_after_many_small_merges_finds_their_users_without_opening_their_files(project, monkeypatch):
+    deliver(project.warehouse, *(rows_of(f"puid:{number}", [1]) for number in range(20)))
+    project.run("merge")
+    project.serve("--cutoff", day(1))
+    for number in range(8):
+        deliver(project.warehouse, rows_of(f"puid:{number}", [2]))
+        project.run("merge")
+    opened, open_file = set(), parquet.DataFile.open
+    monkeypatch.setattr(parquet.DataFile, "open", lambda file, *more: opened.add(file) or open_file(file, *more))
+    assert project.run("plan", "--cutoff", day(2))["due"] == 8
+    assert opened.isdisjoint(project.warehouse.events.table.snapshot().files)
 
 
 def test_first_load_keeps_apart_the_days_that_the_next_refresh_reads(project, monkeypatch):
