@@ -18,6 +18,7 @@ from longhist.jobs.warehouse.timelines import RowFilter, in_timeline_order
 from longhist.model.inputs.history import earliest_copies, from_micros, micros_of, to_micros
 
 CHUNK_ROWS = 1 << 15
+RECENT_MARGIN = timedelta(days=2)  # before the cutoff: a daily refresh looks a day further back, for early clicks
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def _recent_from(config: Config, new: Sequence[DataFile], stored: Sequence[DataF
         return None
     now = datetime.now(UTC)
     newest = min(now, max(from_micros(file.last_at) if file.last_at else now for file in new))
-    return to_micros(newest - config.model.lag - timedelta(days=1))
+    return to_micros(newest - config.model.lag - RECENT_MARGIN)
 
 
 def _compact(spark: Spark, config: Config, warehouse: Warehouse) -> None:

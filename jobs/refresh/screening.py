@@ -26,11 +26,11 @@ from longhist.jobs.warehouse.timelines import PinnedTimelines
 from longhist.jobs.warehouse.vectors import HEADER_SCHEMA, VectorsTable, current
 from longhist.model.inputs.history import HOUR, TIME, Ints, micros_of
 
-RECENT_COLUMNS = copy_columns("user", "timestamp", "clicked_at", "impression_id")
+RECENT_COLUMNS = copy_columns("user", "timestamp", "clicked_at", "event_id", "impression_id")
 DELIVERED_COLUMNS = copy_columns("user", "timestamp", "delivery")
 NARROW_ROW_BYTES = 16
 # A click that is stamped before its impression counts from the impression. Beyond this, it waits for a full refresh.
-CLICK_SKEW = HOUR
+CLICK_SKEW = 24 * HOUR
 
 
 @dataclass
@@ -123,7 +123,8 @@ class Screen:
         aged, is_logged_apart = recent.filter(between(times)), np.asarray(pc.is_valid(recent["impression_id"]))
         clicks = recent.filter(between(micros_of(recent["clicked_at"])) | (is_logged_apart & between(times)))
         early_clicks = recent.filter(is_logged_apart & between(times, self.last.cutoff - CLICK_SKEW))
-        return aged, pa.concat_tables([clicks, early_clicks.filter(_among(early_clicks, aged))])
+        on_aged = aged.join(early_clicks, ["user", "event_id"], ["user", "impression_id"], "left semi")
+        return aged, pa.concat_tables([clicks, on_aged])
 
     def _renewals(self, stored: pa.Table) -> pa.Table:
         cutoffs, versions = micros_of(stored["cutoff"]), np.asarray(stored["timelines_version"])

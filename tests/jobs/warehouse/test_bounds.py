@@ -191,5 +191,5 @@ def test_first_load_keeps_apart_the_days_that_the_next_refresh_reads(project, mo
     deliver(project.warehouse, rows_of("puid:1", list(range(0, 2400, 24))), late_click)
     project.run("merge")
     older, recent = sorted(project.warehouse.timelines.pin().files, key=lambda file: file.last_at)
-    assert (older.rows, recent.rows) == (97, 4)
-    assert older.last_at < to_micros(START + timedelta(days=97))
+    assert (older.rows, recent.rows) == (96, 5)
+    assert older.last_at < to_micros(START + timedelta(days=96))
