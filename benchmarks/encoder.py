@@ -149,8 +149,8 @@ def training(histories: Timelines, device: torch.device) -> dict[str, float | st
     """Pre-training steps, with the losses, weights in fp32 and Adam, all of which the peer leaves out."""
     rng, recipe = np.random.default_rng(0), Recipe()
     stepper = Stepper(Pretraining(Backbone(MANIFEST), MANIFEST).to(device), MANIFEST, recipe, device)
-    warm_up = histories if device.type == "cuda" else histories_of([64], rng)
-    for corpus in (warm_up, histories):
+    # The last pass is timed. Those before it make Adam's state, compile, and reach the peak of memory.
+    for corpus in (histories if device.type == "cuda" else histories_of([64], rng), histories, histories):
         start = time.perf_counter()
         for batch in batches(lambda _, corpus=corpus: [corpus], MANIFEST, ALL_TIME, recipe.batch_tokens, rng):
             stepper.step(batch, recipe.learning_rate, rng)

@@ -144,7 +144,7 @@ def main() -> None:
                 vectors.sum().backward()
             vectors.cpu()
 
-        finish(warm_up)
+        finish(work[0] if args.backward else warm_up)
         start = time.perf_counter()
         for batch in work:
             finish(batch)

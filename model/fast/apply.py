@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from longhist.model.fast.attention import bands_of, tuned_plan
 from longhist.model.fast.linear import KERNELS, Emulated
+from longhist.model.fast.memory import keep_freed_memory
 from longhist.model.fast.precision import MIN_WIDTH, has_bf16
 from longhist.model.fast.tiles import tiled
 from longhist.model.manifest import Precision
@@ -39,6 +40,7 @@ def tune_for_training(encoder: Encoder, dtype: torch.dtype) -> None:
     else:
         apply_tiled_attention(encoder, dtype)
         apply_recomputation(encoder, KEPT_VALUES)
+        keep_freed_memory(encoder)
 
 
 def apply_tiled_attention(encoder: Encoder, dtype: torch.dtype, *, frozen: bool = False) -> None:

@@ -60,16 +60,19 @@ def _tiles(
     slopes_H11 = tensor(encoder.slopes).clamp(min=1e-30)[:, None, None]
     earliest, position = earliest_seen(encoder, tokens), tokens.position.astype(np.float32)
     key_position, own_key = tokens.position[keys], np.searchsorted(keys, queries)
-    shared_position = np.where(tokens.shared, position, np.inf)[keys]
+    shared_position = np.where(tokens.shared, position, -np.inf)[keys]
     for begin in range(0, len(queries), QUERIES_PER_TILE):
         rows = slice(begin, begin + QUERIES_PER_TILE)
         token, stop = queries[rows], own_key[rows][-1] + 1
         starts = np.searchsorted(key_position, np.maximum(earliest[token].min(), tokens.position[token[0]] - band_H))
         starts = np.maximum(0, stop + (starts - stop) // KEY_STEP * KEY_STEP)
-        seen = shared_position[starts.min() : stop]
-        distance = position[token, None] - seen
-        distance[(distance <= 0) | (seen < earliest[token, None].astype(np.float32))] = np.inf
-        distance[np.arange(len(token)), own_key[rows] - starts.min()] = 0
+        first = starts.min()
+        distance = position[token, None] - shared_position[first:stop]
+        # Only the first keys can be too old for some query, and only the last too new.
+        old, new = np.searchsorted(key_position[first:stop], [earliest[token].max(), tokens.position[token[0]]])
+        np.copyto(distance[:, :old], np.inf, where=key_position[first : first + old] < earliest[token, None])
+        np.copyto(distance[:, new:], np.inf, where=distance[:, new:] <= 0)
+        distance[np.arange(len(token)), own_key[rows] - first] = 0
         distance_QK, head = tensor(distance), 0
         for start, alike in groupby(starts.tolist()):
             heads = slice(head, head := head + len(list(alike)))

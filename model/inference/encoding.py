@@ -23,6 +23,7 @@ from longhist.model.counters.population import Statistics
 from longhist.model.fast.agreement import agrees
 from longhist.model.fast.apply import tune
 from longhist.model.fast.layer_check import KernelError
+from longhist.model.fast.memory import keep_freed_memory
 from longhist.model.fast.precision import find_device, precisions_for
 from longhist.model.inputs.history import Ints, Timelines
 from longhist.model.inputs.tokenizer import Floats
@@ -238,6 +239,7 @@ class BatchEncoder:
     def __init__(self, model: Model, precisions: Sequence[Precision] | None = None) -> None:
         if model.offline is None:
             raise ModelError(f"Model {model.manifest.model_version} has no offline encoder, so it makes no vectors.")
+        keep_freed_memory(model.offline)
         self._model, self.manifest, self.runner = model, model.manifest, Runner(model, model.offline, precisions)
 
     @classmethod
