@@ -16,6 +16,7 @@ from longhist.model.manifest import Precision
 from longhist.model.network.encoder import Attend, Block, Encoder
 
 CACHED_ROWS = 256
+"""For each thread."""
 KEPT_VALUES = 2**22
 """Training on a CPU keeps a layer's activations up to this many tokens times width, and recomputes larger ones."""
 
@@ -58,18 +59,34 @@ def apply_compiled_layers(encoder: Encoder, dtype: torch.dtype, *, frozen: bool 
 def apply_chunks(encoder: Encoder, dtype: torch.dtype) -> None:
     """A few rows at a time on either side of attention, or every step would go through main memory."""
 
-    def project(block: Block, x_KD: Tensor) -> list[Tensor]:
-        return [part_THC.to(dtype).transpose(0, 1) for part_THC in block.project(x_KD, slice(None))]
-
     def run_block(block: Block, x_KD: Tensor, queries: Tensor | slice, attend: Attend) -> Tensor:
-        if len(x_KD) <= CACHED_ROWS or not isinstance(queries, slice):
+        rows = CACHED_ROWS * torch.get_num_threads()
+        if len(x_KD) <= rows or not isinstance(queries, slice):
             return block.forward(x_KD, queries, attend)
-        chunks = x_KD.split(CACHED_ROWS)
-        parts = zip(*(project(block, chunk) for chunk in chunks), strict=True)
-        attended_QHC = attend(*(torch.cat(part, 1).transpose(0, 1) for part in parts))
-        return torch.cat(list(map(block.mix, chunks, attended_QHC.split(CACHED_ROWS))))
+        # Attention wants each head's tokens together. One copy transposes, rounds and joins them.
+        qkv_3THC = x_KD.new_empty(3, block.heads, len(x_KD), encoder.channels, dtype=dtype).transpose(1, 2)
+        chunks = x_KD.split(rows)
+        for chunk, places in zip(chunks, qkv_3THC.split(rows, 1), strict=True):
+            torch._foreach_copy_(places.unbind(), block.project(chunk, queries))
+        return torch.cat(list(map(block.mix, chunks, attend(*qkv_3THC).split(rows))))
 
+    for block in encoder.blocks:
+        for name, child in list(block.named_children()):
+            if isinstance(child, nn.RMSNorm):
+                block.add_module(name, ThreePassNorm(child))
     encoder.run_block = run_block
+
+
+class ThreePassNorm(nn.Module):
+    """On a CPU, `nn.RMSNorm` squares, sums and multiplies twice, each into a new tensor."""
+
+    def __init__(self, norm: nn.RMSNorm) -> None:
+        super().__init__()
+        self.weight, self.eps = norm.weight, norm.eps or 0
+
+    def forward(self, x_TD: Tensor) -> Tensor:
+        mean_square_T1 = torch.linalg.vector_norm(x_TD, dim=1, keepdim=True).square() / x_TD.shape[1]
+        return (x_TD * self.weight).mul_((mean_square_T1 + self.eps).rsqrt())
 
 
 def apply_recomputation(encoder: Encoder, kept_values: int = 0) -> None:

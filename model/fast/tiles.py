@@ -36,9 +36,14 @@ class Tile:
     distance_QK: Tensor
     """Infinite where the query does not see the key."""
 
+    def transposed(self, all_HKC: Tensor) -> Tensor:
+        """Its keys or values. oneDNN reads a dense transpose as it is, but a slice's is copied element by element."""
+        some_HKC = all_HKC[self.heads, self.keys]
+        return some_HKC.flatten().view(some_HKC.shape).mT
+
     def weights(self, q_HQC: Tensor, k_HKC: Tensor) -> Tensor:
         """Not yet divided by their total. Rounding is relative, so a bias is coarse only where its weight is tiny."""
-        logits_HQK = torch.bmm(q_HQC[self.heads, self.queries], k_HKC[self.heads, self.keys].mT)
+        logits_HQK = torch.bmm(q_HQC[self.heads, self.queries], self.transposed(k_HKC))
         return logits_HQK.addcmul_(self.slopes_H11, self.distance_QK, value=-LOG2_E).exp2_()
 
 
@@ -103,7 +108,7 @@ class _TiledAttention(torch.autograd.Function):
         for tile in ctx.tiles:
             queries, keys = (tile.heads, tile.queries), (tile.heads, tile.keys)
             weights_HQK, tile_grad_HQC = tile.weights(q_HQC, k_HKC), grad_HQC[queries]
-            dlogits_HQK = torch.bmm(tile_grad_HQC, v_HKC[keys].mT).sub_(expected_HQ1[queries]).mul_(weights_HQK)
+            dlogits_HQK = torch.bmm(tile_grad_HQC, tile.transposed(v_HKC)).sub_(expected_HQ1[queries]).mul_(weights_HQK)
             dq_HQC[queries] = torch.bmm(dlogits_HQK, k_HKC[keys])
             dk_HKC[keys].add_(torch.bmm(dlogits_HQK.mT, q_HQC[queries]))
             dv_HKC[keys].add_(torch.bmm(weights_HQK.mT, tile_grad_HQC))
