@@ -43,7 +43,7 @@ class Size:
     """The channels of an encoder's last state that are in its output."""
     interests: int = 3
     factors: int = 32
-    counter_cells: int = 624
+    counter_cells: int = 656
     shortcuts: bool = True
     """The action scales the banner, each tower has a linear path, and a gate lets the cached vector in slowly."""
     runtime_alibi: bool = False
@@ -57,7 +57,7 @@ class Size:
     @property
     def beside_cells(self) -> int:
         """What a vector with counts also has: the totals and the slopes."""
-        return TOTALS + 2 * TRAITS + self.factors
+        return TOTALS + 2 * TRAITS
 
     @property
     def vector_width(self) -> int:
@@ -81,7 +81,7 @@ SIZES = {
         feature_rows=2**15,
         word_rows=2**17,
         state_width=64,
-        counter_cells=688,
+        counter_cells=720,
         runtime_alibi=True,
     ),
     "small": Size(
@@ -95,7 +95,7 @@ SIZES = {
         feature_rows=2**12,
         word_rows=2**15,
         state_width=32,
-        counter_cells=816,
+        counter_cells=848,
         runtime_alibi=True,
     ),
     "tiny": Size(
@@ -110,7 +110,7 @@ SIZES = {
         word_rows=2**13,
         state_width=16,
         factors=8,
-        counter_cells=32,
+        counter_cells=40,
         runtime_alibi=True,
     ),
 }

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from longhist.model.counters import slopes, table, totals
-from longhist.model.counters.population import Statistics
+from longhist.model.counters.population import CLICKS, Statistics
 from longhist.model.counters.summary import Summary, shrunk
 from longhist.model.counters.totals import MARKS, TOKEN_BITS, TOKEN_MASK, Doubles
 from longhist.model.inputs.history import Ints
@@ -25,9 +25,9 @@ KEY_BITS = HASH_BITS + KINDS.bit_length()
 
 LIKENESS_FEATURES, RECENT_KEY_FEATURES = 2, MARKS + 1
 RECENT_USER_FEATURES = (MARKS + 1) * (1 + len(LATEST_EVENTS)) + RECENT_KEY_FEATURES + 2
-PER_KEY = TRAITS + 2 * LIKENESS_FEATURES + table.FEATURES + RECENT_KEY_FEATURES
+PER_KEY = TRAITS + 1 + 2 * LIKENESS_FEATURES + table.FEATURES + RECENT_KEY_FEATURES
 PER_USER = TOTALS + RECENT_USER_FEATURES + 4 * TRAITS
-PER_BANNER = 2 * slopes.PREDICTIONS
+PER_BANNER = 2 * TRAITS + 1
 
 
 @dataclass(frozen=True)
@@ -85,8 +85,10 @@ class Recent:
         gap = self._tokens.gap[self._tokens.outputs]
         return np.column_stack([latest, 2 * spans - 1, on_this_page, gap / 10 - 1, gap == NO_GAP])
 
-    def slopes(self) -> Doubles:
-        return slopes.fit(self._statistics, self._tokens, self._windows.items, self._windows.start, self._windows.stop)
+    def slopes(self) -> tuple[Doubles, Doubles]:
+        """Of the traits, and of the factors. A long history's factors have none, since they did not last."""
+        ranges = self._statistics, self._tokens, self._windows.items, self._windows.start, self._windows.stop
+        return slopes.fit(*ranges), slopes.of_factors(*ranges)
 
     def factors(self) -> Doubles:
         items, start, stop = self._windows.items, self._windows.start, self._windows.stop
@@ -102,17 +104,20 @@ def read(cached: Summary, recent: Recent | None, banners: Statistics, view: Ints
     population_rows[rows] = banners.key_rows
 
     users = len(cached.totals)
-    fits = cached.slopes, recent.slopes() if recent else np.zeros_like(cached.slopes)
-    items = banners.traits(banners.item_rows), banners.factors(banners.item_rows)
-    of_banner = np.concatenate([slopes.predict(fit, view, *items) for fit in fits], 1)
+    latest, of_factors = recent.slopes() if recent else (np.zeros(cached.slopes.shape), np.zeros(cached.factors.shape))
+    traits, by_factors = banners.traits(banners.item_rows), _dots(of_factors, view, banners.factors(banners.item_rows))
+    by_traits = (slopes.predict(fits, view, traits) for fits in (cached.slopes, latest))
+    of_banner = np.column_stack([*by_traits, np.arcsinh(4 * by_factors)])
     of_users: list[Floats | Doubles] = [
         cached.totals,
         recent.of_users() if recent else np.zeros((users, RECENT_USER_FEATURES)),
-        *(fit[:, : 2 * TRAITS] for fit in fits),
+        cached.slopes,
+        latest,
     ]
     factors = banners.factors(population_rows)
     of_keys: list[Floats | Doubles] = [
         banners.traits(population_rows),
+        np.log1p(banners.counts(population_rows)[:, CLICKS, None]) / 3 - 1,
         table.read(cached.tables, user, keys),
         _likeness(cached.factors, user, factors),
         recent.of_keys(user, keys) if recent else np.zeros((len(keys), RECENT_KEY_FEATURES)),
@@ -126,9 +131,13 @@ def read(cached: Summary, recent: Recent | None, banners: Statistics, view: Ints
 
 def _likeness(of_users: Floats | Doubles, user: Ints, of_keys: Floats) -> Floats:
     """Between factors: how much users like this one engage with each key, with and without the user's own volume."""
+    dots, lengths = _dots(of_users, user, of_keys), np.sqrt(np.vecdot(of_users, of_users))
+    return np.array([np.arcsinh(dots), 4 * dots / (lengths + 0.01)[user]], np.float32).T
+
+
+def _dots(of_users: Floats | Doubles, user: Ints, of_keys: Floats) -> Floats:
     users = of_users.astype(np.float32)
-    dots = np.einsum("nf,nf->n", users if len(users) == 1 else users[user], of_keys)
-    return np.array([np.arcsinh(dots), 4 * dots / (np.sqrt(np.vecdot(users, users)) + 0.01)[user]]).T
+    return np.asarray(np.einsum("nf,nf->n", users if len(users) == 1 else users[user], of_keys))
 
 
 def _age(micros: Ints) -> Doubles:

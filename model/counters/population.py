@@ -1,11 +1,13 @@
 """What all users' events say of each key: its counts, and its place in a factorisation.
 
 A statistic that includes a user's own clicks predicts those clicks too well, and a model trained on it would trust it
-too much. So users are split into folds, and training reads for each user the statistics of the other folds.
+too much. So users are split into folds, and training reads for each user the statistics of the other folds. Other
+users' clicks in the same campaign flatter it too, since serving has only those of earlier ones. So time is split into
+periods, and the counts also leave out the event's own.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from operator import attrgetter
 from pathlib import Path
@@ -22,7 +24,7 @@ from longhist.model.inputs.keys import CounterKeys, KeyIndex, identities
 from longhist.model.inputs.ragged import offsets_of, ranges, spans
 from longhist.model.inputs.tokenizer import Floats
 
-FOLDS = 8
+FOLDS, PERIODS = 8, 6
 SHOWN, CLICKS, ORGANIC, USERS = range(4)
 """The columns of the counts. `USERS` is how many users engaged with the key."""
 PRIOR_IMPRESSIONS = 4
@@ -31,13 +33,18 @@ PRIOR_IMPRESSIONS = 4
 
 @dataclass(frozen=True)
 class Population:
-    """Tables by fold and key. Fold 0 has all users, and is the only one that is saved. Fold `f` leaves out its own."""
+    """Tables by key. Fold 0 has all users and period 0 all times; any other leaves out its own. Only 0 is saved."""
 
     keys: Ints
     """Sorted. The last is greater than any real key, and its row of zeros stands for every key that is not here."""
     counts: Floats
+    """By period and fold, as one axis."""
     factors: Floats
+    """By fold."""
     mean_click_rate: float
+    period_ends: Ints = field(default_factory=lambda: np.zeros(0, np.int64))
+    turnover: float = 0
+    """The share of the last period's impressions whose items had no event before it."""
 
     @classmethod
     def empty(cls, factors: int) -> Self:
@@ -63,14 +70,15 @@ class Population:
         return self._index.rows(keys)
 
     def statistics(self, keys: CounterKeys, folds: Ints | int = 0) -> "Statistics":
-        first_row = np.broadcast_to(folds, len(keys.context)) * len(self.keys)
+        periods = (folds > 0) * periods_of(keys.times, self.period_ends)
+        first_row = (periods * (1 + FOLDS) + folds) * len(self.keys)
         key_rows = np.repeat(first_row, np.diff(keys.offsets)) + self.rows(keys.values)
         return Statistics(keys, self, key_rows, first_row + self.rows(identities(keys)))
 
 
 @dataclass(frozen=True)
 class Statistics:
-    """Some events' keys, and where the population has them: rows of its tables, with the folds laid end to end."""
+    """Some events' keys, and where the population has them: rows of its tables, which are laid end to end."""
 
     keys: CounterKeys
     population: Population
@@ -92,7 +100,10 @@ class Statistics:
 
     def factors(self, rows: Ints) -> Floats:
         folds, keys, rank = self.population.factors.shape
-        return np.take(self.population.factors.reshape(folds * keys, rank), rows, 0)
+        return np.take(self.population.factors.reshape(folds * keys, rank), rows, 0, mode="wrap")
+
+    def in_all_periods(self, rows: Ints) -> Ints:
+        return rows % ((1 + FOLDS) * len(self.population.keys))
 
     def click_rates(self, rows: Ints) -> Floats:
         counts, prior = self.counts(rows), np.float32(PRIOR_IMPRESSIONS * self.population.mean_click_rate)
@@ -128,3 +139,7 @@ class Statistics:
 
 def folds_of(users: pa.Array) -> Ints:
     return 1 + stable_hash(users) % FOLDS
+
+
+def periods_of(times: Ints, ends: Ints) -> Ints:
+    return 1 + ends.searchsorted(times, "right")

@@ -104,7 +104,7 @@ def _updates(statistics: Statistics, tokens: Tokens, windows: Windows, sets: int
 
     key = key[kept]
     # A key that is often advertised will often be asked for.
-    shown = statistics.counts(statistics.key_rows[entry[kept]])[:, SHOWN]
+    shown = statistics.counts(statistics.in_all_periods(statistics.key_rows[entry[kept]]))[:, SHOWN]
     priority = count * (1 + KIND_WEIGHTS[kind_of(key)] * (1 + 2 * shown.astype(np.int64)))
     set_number, fingerprint = _address(key, sets)
     bits = EXPONENTS.take(count, mode="clip") << MANTISSA_BITS | fingerprint

@@ -79,7 +79,8 @@ class Training:
 
     def _finetune(self, model: Model, backbone: Backbone, progress: Progress, is_continued: bool) -> Validation | None:
         """A batch is a few users, so the weights jitter. What is validated and kept is their moving average."""
-        objective = finetuning_of(model, self.recipe.vector_dropout, self.recipe.new_items)
+        new_items = min(self.recipe.new_items, self.population.turnover)
+        objective = finetuning_of(model, self.recipe.vector_dropout, new_items)
         stepper = Stepper(objective, self.manifest, self.recipe, self.device)
         average, best = copy.deepcopy(model), copy.deepcopy(model).cpu()
         model.population = average.population = self.population

@@ -22,8 +22,8 @@ class Recipe:
     vector_dropout: float = 0.02
     """The share of impressions that get the stand-in vector, though their user has a history."""
     new_items: float = 0.2
-    """The share of items whose population statistics are hidden. Training would otherwise never meet a popular item
-    that has none, though in serving every new ad is one."""
+    """At most this share of the items have their population statistics hidden, and no more than the log's turnover.
+    Training would otherwise never meet a lasting, popular item that has none, as it will be when it is new."""
 
     # Paces are multiples of the learning rate.
     readout_pace: float = 10

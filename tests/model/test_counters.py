@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made_up_events import START, made_up_rows, made_up_timelines, manifest_of, random_model, timelines_of
+from made_up_events import DAY, START, made_up_rows, made_up_timelines, manifest_of, random_model, timelines_of
 
 from longhist.model.counters import features, slopes, summary, table, totals
-from longhist.model.counters.population import CLICKS, FOLDS, ORGANIC, SHOWN, USERS, Population, folds_of
+from longhist.model.counters.population import CLICKS, FOLDS, ORGANIC, PERIODS, SHOWN, USERS, Population, folds_of
 from longhist.model.inference.encoding import BatchEncoder
 from longhist.model.inputs.keys import ITEM, WORD, identities, kind_of
 from longhist.model.inputs.tokenizer import tokenize
@@ -106,7 +106,8 @@ def test_slopes_at_any_cutoff_are_the_ridge_regression_of_the_surprises_so_far(s
     manifest, timelines = manifest_of(), made_up_timelines(seed, [40, 1, 15])
     statistics, cutoffs = statistics_of(timelines, manifest), timelines.times + 1
     served, tokens = Views(timelines, manifest, timelines.owner, cutoffs).tokens()
-    fits = summary.parts(summary.write(statistics, tokens, manifest.size), manifest.size).slopes
+    cached = summary.parts(summary.write(statistics, tokens, manifest.size), manifest.size).slopes
+    fits = np.c_[cached, features.Recent(statistics, tokens, manifest.max_tokens).slopes()[1]]
     is_ad, rate = timelines.tokens(manifest.surfaces) == 2, statistics.population.mean_click_rate
 
     for fit, row in list(zip(fits, served, strict=True))[::4]:
@@ -133,9 +134,7 @@ def test_vector_of_a_user_who_goes_against_the_crowd_expects_clicks_on_what_othe
     served, tokens = Views(crowd, manifest, np.array([0, 8]), np.full(2, START + 100)).tokens()
     fits = summary.parts(summary.write(statistics, tokens, manifest.size), manifest.size).slopes[np.argsort(served)]
     rows = statistics.item_rows[[0, 1, 0, 1]]  # ignored by most, and clicked by most
-    by_click_rate = slopes.predict(fits, np.array([0, 0, 1, 1]), statistics.traits(rows), statistics.factors(rows))[
-        :, 2
-    ]
+    by_click_rate = slopes.predict(fits, np.array([0, 0, 1, 1]), statistics.traits(rows))[:, 2]
     assert np.sign(by_click_rate).tolist() == [-1, 1, 1, -1]
     assert by_click_rate[2] > 3 * by_click_rate[1]
 
@@ -171,6 +170,26 @@ def test_population_counts_everyone_and_each_fold_leaves_out_its_own_users(tmp_p
     saved = Population.read(tmp_path / "saved")
     assert np.array_equal(saved.factors, population.factors[:1])
     assert not saved.counts[0, saved.rows(np.array([12_345]))].any()
+
+
+def test_training_knows_of_a_campaign_only_what_other_campaigns_showed_and_serving_knows_it_all():
+    def campaign(number):
+        """It has an item of its own, and one that runs in all campaigns, but is clicked only in the first."""
+        ads = [{"user": str(user), "timestamp": START + number * DAY + user, "surface": "feed"} for user in range(40)]
+        own = [ad | {"item_id": f"own{number}"} for ad in ads]
+        return own + [ad | {"item_id": "always", "clicked_at": None if number else ad["timestamp"]} for ad in ads]
+
+    manifest, timelines = manifest_of(), timelines_of([ad for number in range(PERIODS) for ad in campaign(number)])
+    population, keys = count_population([timelines], manifest), tokenize(timelines.events, manifest).keys
+    served, trained = (population.statistics(keys, folds) for folds in (0, folds_of(timelines.users)[timelines.owner]))
+    always, first = np.array(timelines.events["item_id"].to_pylist()) == "always", timelines.times < START + DAY
+
+    assert (served.counts(served.item_rows[~always])[:, SHOWN] == 40).all()
+    assert trained.counts(trained.item_rows[~always])[:, SHOWN].max() == 0
+    assert population.turnover == 0.5
+    counts = trained.counts(trained.item_rows)
+    assert counts[always, SHOWN].mean() == pytest.approx(40 * PERIODS, rel=0.05)
+    assert counts[always & first, CLICKS].max() == 0 < 35 < counts[always & ~first, CLICKS].mean()
 
 
 def test_factors_bring_together_the_items_that_the_same_users_engage_with():
