@@ -6,7 +6,7 @@ import torch
 from made_up_events import made_up_timelines, manifest_of, outputs_of, random_model
 from torch.nn.attention import flex_attention
 
-from longhist.model.fast import cuda
+from longhist.model.fast import cuda, layer_check
 from longhist.model.fast.apply import apply_compiled_layers, apply_recomputation
 from longhist.model.fast.layer_check import KernelError
 from longhist.model.inference.encoding import Runner
@@ -109,6 +109,15 @@ def test_training_has_the_plain_gradients_and_refuses_a_wrong_backward_pass(comp
     compiler.spoil = lambda x: 2 * x - x.detach()
     with pytest.raises(KernelError, match="gradient"):
         gradients()
+
+
+def test_rounding_in_bf16_is_far_from_failing_the_check(compiler, monkeypatch):
+    monkeypatch.setattr(layer_check, "MAX_ERROR", layer_check.MAX_ERROR / 3)
+    model, checked = random_model(manifest_of(width=256, heads=4)).requires_grad_(True), len(cuda._checked)
+    apply_compiled_layers(model.offline, torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        one_pass(model, model.offline, [120, 5])
+    assert len(cuda._checked) == checked + 1
 
 
 def test_attention_never_runs_unfused(monkeypatch):
