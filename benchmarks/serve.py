@@ -2,8 +2,8 @@
 
 Every request reads a vector and 200 events from a real Redis, and scores 500 candidates by id. A *first* request finds
 nothing in the cache of keys and values; a *returning* one comes a page view after the user's last. Latency is measured
-with one connection, and requests a second with eight. What HTTP and Redis add is the median latency less the median of
-the replies' `Server-Timing`, which is the time in `Scorer`. Both are of the same requests, so they share their noise.
+with one connection, and requests a second with eight. What HTTP and Redis add is each request's latency less its own
+time in `Scorer`, which its reply gives in `Server-Timing`: so the model's noise is no part of that median.
 
 Weights are random, which does not change the work done. It needs wrk on the PATH.
 """
@@ -38,23 +38,34 @@ from longhist.model.manifest import SIZES
 from longhist.model.network import Model
 
 WRK_SCRIPT = """
-local bodies, sent = {}, 0
+local ffi = require("ffi")
+ffi.cdef("int clock_gettime(int, long*);")
+local clock, MONOTONIC = ffi.new("long[2]"), 1
+local function now_ms()
+  ffi.C.clock_gettime(MONOTONIC, clock)
+  return tonumber(clock[0]) * 1e3 + tonumber(clock[1]) / 1e6
+end
+
+local bodies, sent, sent_at = {}, 0, 0
 for line in io.lines("bodies.jsonl") do bodies[#bodies + 1] = line end
 function request()
   sent = sent + 1
-  return wrk.format("POST", "/v1/score", {["Content-Type"] = "application/json"}, bodies[sent % #bodies + 1])
+  local text = wrk.format("POST", "/v1/score", {["Content-Type"] = "application/json"}, bodies[sent % #bodies + 1])
+  sent_at = now_ms()
+  return text
 end
-in_model = {}
+added = {} -- meaningful with one connection, where a reply is to the last request
 function response(_, headers)
-  in_model[#in_model + 1] = tonumber(headers["server-timing"]:match("dur=(.*)"))
+  added[#added + 1] = now_ms() - sent_at - tonumber(headers["server-timing"]:match("dur=(.*)"))
 end
+
 local only_thread
 function setup(thread) only_thread = thread end
 function done(summary, latency)
-  local errors, times = summary.errors, only_thread:get("in_model")
-  table.sort(times)
+  local errors, added = summary.errors, only_thread:get("added")
+  table.sort(added)
   print("RESULT", summary.requests / summary.duration * 1e6, latency:percentile(50) / 1e3, latency:percentile(99) / 1e3,
-    times[math.ceil(#times / 2)], errors.connect + errors.read + errors.write + errors.status + errors.timeout)
+    added[math.ceil(#added / 2)], errors.connect + errors.read + errors.write + errors.status + errors.timeout)
 end
 """
 
@@ -100,9 +111,9 @@ def running(folder: Path, cache_mb: int, body: str) -> Iterator[str]:
 def under_wrk(folder: Path, url: str, connections: int, seconds: int) -> dict[str, float]:
     command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout", "60s", "-s", "score.lua", url]
     printed = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stdout
-    per_second, p50, p99, in_model, errors = map(float, re.findall(r"RESULT(.*)", printed)[0].split())
+    per_second, p50, p99, added, errors = map(float, re.findall(r"RESULT(.*)", printed)[0].split())
     assert not errors, printed
-    return {"p50_ms": p50, "p99_ms": p99, "per_second": per_second, "http_and_redis_p50_ms": p50 - in_model}
+    return {"p50_ms": p50, "p99_ms": p99, "per_second": per_second, "http_and_redis_p50_ms": added}
 
 
 def measure(folder: Path, size: str, visits: Visits, seconds: int) -> Iterator[dict[str, Any]]:
