@@ -4,11 +4,13 @@ import zlib
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from longhist.model import format_1
 from longhist.model.counters.population import Population
@@ -18,6 +20,20 @@ from longhist.model.network import Model
 POPULATION = "population"
 FOR_ENCODING = ("embeddings", POPULATION, "offline")
 FOR_SCORING = ("embeddings", POPULATION, "runtime", "towers", "head")
+
+
+class _Uninitialised(TorchFunctionMode):
+    """Skips filling tensors in place, so their pages are never touched.
+
+    Building on the meta device would do the same, but imports the compiler, which takes a second.
+    """
+
+    def __torch_function__(
+        self, function: Any, _types: object, arguments: tuple[Any, ...] = (), keywords: dict[str, Any] | None = None
+    ) -> Any:
+        if function.__name__ in ("normal_", "uniform_", "kaiming_uniform_", "mul_"):
+            return arguments[0] if arguments else (keywords or {})["tensor"]
+        return function(*arguments, **keywords or {})
 
 
 def file_name(part: str) -> str:
@@ -42,8 +58,9 @@ def save(model: Model, manifest: Manifest, folder: Path, **more: nn.Module) -> M
 
 def load(folder: Path, device: torch.device, parts: Collection[str] = (*FOR_ENCODING, *FOR_SCORING)) -> Model:
     """A model for inference. Parts that are not asked for take no memory, and cannot be run."""
-    with torch.device("meta"):
+    with _Uninitialised():
         model = Model(Manifest.read(folder))
+    model.to("meta")
     for part, module in model.named_children():
         if part in parts:
             load_part(module, part, folder, model.manifest, device)

@@ -1,6 +1,8 @@
 """A trained model of each format, with the vectors and predictions that it gave. A fixture never changes."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -42,3 +44,9 @@ def test_training_starts_from_it(project, stored, option):
     version = project.run("train", *option, source.model_version)["model_version"]
     trained = BatchEncoder.load(project.warehouse.models.folder(version)).manifest
     assert (trained.format_version, trained.size) == (2, source.size)
+
+
+def test_loading_a_model_does_not_import_the_compiler(stored):
+    load = "from longhist.model.inference.prediction import Predictor; Predictor.load(sys.argv[1], device='cpu')"
+    code = f"import sys; {load}; assert 'torch._dynamo' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code, stored / "model"], check=True)
