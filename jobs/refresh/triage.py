@@ -1,7 +1,7 @@
 """Who needs encoding. This is the refresh policy, and it needs no model weights."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
 import numpy as np
@@ -69,6 +69,12 @@ def fingerprints(histories: Timelines) -> Ints:
     return histories.total(np.where(clicked, mixed ^ (mixed >> np.uint64(32)), content).view(np.int64))
 
 
+def _with_coded_surfaces(events: pa.Table) -> pa.Table:
+    """Each count of tokens would otherwise hash every row's surface."""
+    coded = events["surface"].combine_chunks().dictionary_encode()
+    return events.set_column(events.column_names.index("surface"), "surface", coded)
+
+
 def _for_encoding(histories: Timelines, copies: pa.Table) -> Timelines:
     narrow = histories.events
     wide = copies.select([name for name in tokenizer.COLUMNS if name not in TRIAGE_COLUMNS]).take(narrow["row"])
@@ -88,6 +94,7 @@ class _Policy:
         # The wide columns are copied only once, and only for the users who are due.
         numbered = copies.append_column("row", pa.array(np.arange(len(copies))))
         timelines = self.pinned.resolve(numbered, TRIAGE_COLUMNS).including(stored["user"])
+        timelines = replace(timelines, events=_with_coded_surfaces(timelines.events))
         stored = stored.take(pc.index_in(timelines.users, stored["user"]))  # nulls for new users
         histories = self._without_idle(histories_at(timelines, self.cutoff, self.manifest))
         fingerprint = fingerprints(histories)

@@ -91,10 +91,10 @@ def _updates(statistics: Statistics, tokens: Tokens, windows: Windows, sets: int
     is_seen = np.append(windows.start, NEVER)[window] <= np.arange(len(window))
     engaged = np.flatnonzero(is_engagement(tokens, windows.items) & is_seen)
     event, entry = statistics.entries(tokens.event[windows.items[engaged]])
-    item, key = engaged[event], statistics.keys.values[entry]
+    key = statistics.keys.values.take(entry)
 
     by_key = stable_order(key)
-    sorted_key, sorted_window = key[by_key], window[item[by_key]]
+    sorted_key, sorted_window = key.take(by_key), window[engaged].take(event.take(by_key))
     lasts = np.flatnonzero(_ends_of_runs(sorted_key, sorted_window))
     # A count runs on from window to window of a segment.
     firsts = _starts_of_runs(sorted_key[lasts], windows.start[sorted_window[lasts]])
@@ -108,7 +108,7 @@ def _updates(statistics: Statistics, tokens: Tokens, windows: Windows, sets: int
     priority = count * (1 + KIND_WEIGHTS[kind_of(key)] * (1 + 2 * shown.astype(np.int64)))
     set_number, fingerprint = _address(key, sets)
     bits = EXPONENTS.take(count, mode="clip") << MANTISSA_BITS | fingerprint
-    return Updates(item[kept], key, priority, set_number, bits.astype(np.uint16))
+    return Updates(engaged[event[kept]], key, priority, set_number, bits.astype(np.uint16))
 
 
 def _best_in_each_window(updates: Updates, windows: Windows, sets: int) -> tuple[Ints, Ints]:

@@ -14,6 +14,8 @@ TOKEN_BITS = 26
 """A key above a token's number makes one integer, so one sort puts each key's tokens together and in order."""
 TOKEN_MASK = (1 << TOKEN_BITS) - 1
 MARKS = 4
+ROWS_WORTH_GROUPING = 16
+"""For each range."""
 
 
 def marks(statistics: Statistics, tokens: Tokens, items: Ints) -> Doubles:
@@ -41,6 +43,11 @@ def running(values: NDArray[np.floating]) -> Doubles:
 
 def sums(values: NDArray[np.floating], start: Ints, stop: Ints) -> Doubles:
     """Of each range of rows."""
+    if len(values) > ROWS_WORTH_GROUPING * (len(start) + 8):
+        # Rows that no range divides are summed first, since a running total costs several times as much.
+        edges = np.unique(np.concatenate([[0, len(values)], start, stop]))
+        values = np.add.reduceat(values, edges[:-1], 0, np.float64)
+        start, stop = edges.searchsorted(start), edges.searchsorted(stop)
     so_far = running(values)
     return so_far[stop] - so_far[start]
 

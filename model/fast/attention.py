@@ -42,12 +42,10 @@ def earliest_seen(encoder: Encoder, tokens: Tokens) -> Ints:
 def tuned_plan(kernel: Kernel, encoder: Encoder, tokens: Tokens) -> AttentionPlan:
     """Work back from the outputs: a layer's queries are the keys that the layer above needs."""
     count, tensor = len(tokens.position), partial(upload, device=encoder.device)
-    first_key = np.searchsorted(tokens.position, earliest_seen(encoder, tokens))
     queries, outputs = np.unique(tokens.outputs, return_inverse=True)
     layers: list[tuple[Tensor | slice, Attend]] = []
     for depth in reversed(range(len(encoder.blocks))):
-        edges = np.bincount(first_key[queries], minlength=count + 1) - np.bincount(queries + 1, minlength=count + 1)
-        keys = np.flatnonzero(np.cumsum(edges)) if depth > encoder.pooled_depth else np.arange(count)
+        keys = _keys_seen(encoder, tokens, queries) if depth > encoder.pooled_depth else np.arange(count)
         if len(keys) > len(queries):
             layers.append((tensor(np.searchsorted(keys, queries)), kernel(encoder, tokens, queries, keys)))
         elif layers and isinstance(layers[-1][0], slice):
@@ -56,3 +54,9 @@ def tuned_plan(kernel: Kernel, encoder: Encoder, tokens: Tokens) -> AttentionPla
             layers.append((slice(None), kernel(encoder, tokens, queries, keys)))
         queries = keys
     return AttentionPlan(layers[::-1], tensor(outputs if layers else tokens.outputs))
+
+
+def _keys_seen(encoder: Encoder, tokens: Tokens, queries: Ints) -> Ints:
+    first_key, places = tokens.position.searchsorted(earliest_seen(encoder, tokens)[queries]), len(tokens.position) + 1
+    edges = np.bincount(first_key, minlength=places) - np.bincount(queries + 1, minlength=places)
+    return np.flatnonzero(edges.cumsum())

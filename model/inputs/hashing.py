@@ -1,7 +1,7 @@
 """Strings as hashes. Python runs once for each distinct string of a call, and a text is split only when it is new."""
 
 import zlib
-from itertools import pairwise
+from itertools import pairwise, repeat
 
 import numpy as np
 import pyarrow as pa
@@ -58,13 +58,15 @@ class TextHashes:
     def of(self, texts: pa.Array) -> tuple[Ints, Lists]:
         """Each text's `stable_hash`, and the hashes of its words."""
         (distinct, codes), known = _distinct(texts), self._known
-        if new := [text for text in distinct if text not in known]:
+        packed = list(map(known.get, distinct, repeat(b"")))
+        if not all(packed):
+            new = [text for text, found in zip(distinct, packed, strict=True) if not found]
             hashed = _hash_texts(pa.array(new, pa.string()))
             known.update(zip(new, hashed, strict=True))
             self._bytes += sum(len(text or "") for text in new) + sum(map(len, hashed)) + len(new) * BYTES_BESIDE_A_TEXT
             if self._bytes > self._max_bytes:
                 self._known, self._bytes = {}, 0  # not cleared: other threads may be reading it
-        packed = list(map(known.__getitem__, distinct))
+            packed = list(map(known.__getitem__, distinct))
         hashes = np.frombuffer(b"".join(packed), np.int64)
         sizes = np.fromiter(map(len, packed), np.int64, len(packed)) >> 3
         start = offsets_of(sizes)[codes]

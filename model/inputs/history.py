@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from longhist.model.inputs.ragged import offsets_of, ranges, spans
+from longhist.model.inputs.ragged import offsets_of, ranges, spans, stable_order
 
 Ints = NDArray[np.int64]
 
@@ -119,7 +119,7 @@ class Timelines:
 
     def tokens(self, surfaces: Mapping[str, str]) -> Ints:
         """Tokens in each row, given each surface's kind. An unknown surface has none."""
-        return _looked_up(self.events["surface"], {name: TOKENS_PER_EVENT[kind] for name, kind in surfaces.items()})
+        return looked_up(self.events["surface"], {name: TOKENS_PER_EVENT[kind] for name, kind in surfaces.items()})
 
     def engagements(self, surfaces: Mapping[str, str]) -> NDArray[np.bool_]:
         """Which rows are an organic event, or an ad that was clicked."""
@@ -211,7 +211,8 @@ def _in_order(events: pa.Table, rows: Ints) -> tuple[pa.Array, Ints, Ints]:
     """The users of some rows, the rows user by user and oldest first, and where each user's start."""
     owners = events["user"].take(rows).combine_chunks().dictionary_encode()
     owner, times = owners.indices.to_numpy(), micros_of(events["timestamp"])[rows]
-    by_time = np.lexsort([times, owner])
+    by_time = stable_order(times - times.min(initial=NEVER))
+    by_time = by_time[stable_order(owner[by_time].astype(np.int64))]
     order, is_tied = rows[by_time], _repeats(owner[by_time]) & _repeats(times[by_time])
     instant, positions = offsets_of(~is_tied), events["position"].to_numpy()
     # Most ties are a request's impressions, which their positions set apart. Only the rest need every column.
@@ -290,14 +291,15 @@ def _in_runs(same_as_next: NDArray[np.bool_]) -> Ints:
 
 
 def _on_ads(events: pa.Table, ads_surfaces: Collection[str]) -> NDArray[np.bool_]:
-    return _looked_up(events["surface"], dict.fromkeys(ads_surfaces, 1)) > 0
+    return looked_up(events["surface"], dict.fromkeys(ads_surfaces, 1)) > 0
 
 
-def _looked_up(strings: pa.ChunkedArray, values: Mapping[str, int]) -> Ints:
+def looked_up(strings: pa.ChunkedArray, values: Mapping[str, int]) -> Ints:
     """Each string's value, or 0 where it has none."""
-    coded = strings.combine_chunks().dictionary_encode(null_encoding="encode")
-    of_distinct = np.array([values.get(name, 0) for name in coded.dictionary.to_pylist()], np.int64)
-    return np.asarray(of_distinct.take(coded.indices.to_numpy()))
+    coded = strings.combine_chunks()
+    coded = coded if pa.types.is_dictionary(coded.type) else coded.dictionary_encode(null_encoding="encode")
+    found = np.array([values.get(name, 0) for name in coded.dictionary.to_pylist()], np.int64)
+    return found.take(coded.indices.to_numpy())
 
 
 def _is_valid(column: pa.ChunkedArray) -> NDArray[np.bool_]:

@@ -56,20 +56,22 @@ class KeyIndex:
     A binary search misses the cache at most of its steps. Keys are hashes, so their low bits find most at once.
     """
 
+    MAX_SLOTS = 1 << 22
     SHARED = -1
+    """In a slot that several keys have, which are then searched for."""
 
     def __init__(self, keys: Ints) -> None:
-        self._keys, self._mask = keys, (4 << len(keys).bit_length()) - 1
+        self._keys, self._mask = keys, min(32 << len(keys).bit_length(), self.MAX_SLOTS) - 1
         slots = self._slots(keys[:-1])
         self._rows = np.full(self._mask + 1, len(keys) - 1, np.int32)
         self._rows[slots] = np.arange(len(slots))
         self._rows[slots[self._rows[slots] != np.arange(len(slots))]] = self.SHARED
 
     def rows(self, keys: Ints) -> Ints:
-        rows = self._rows[self._slots(keys)].astype(np.int64)
+        rows = self._rows.take(self._slots(keys)).astype(np.int64)
         unsure = np.flatnonzero(rows == self.SHARED)
         rows[unsure] = self._keys.searchsorted(keys[unsure])
-        return np.where(self._keys[rows] == keys, rows, len(self._keys) - 1)
+        return np.where(self._keys.take(rows) == keys, rows, len(self._keys) - 1)
 
     def _slots(self, keys: Ints) -> Ints:
         """A text of one word has that word's hash, so the kind must count too."""

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
 
+FEW = 256
+"""For fewer values than this, the number of calls costs more than the work."""
+
 
 @dataclass(frozen=True)
 class Lists:
@@ -56,7 +59,8 @@ def interleaved(parts: Sequence[Lists]) -> tuple[Ints, Ints]:
     for column, part in enumerate(parts):
         start[:, column], length[:, column] = part.start + first, part.length
         first += len(part.values)
-    return np.concatenate([part.values for part in parts])[ranges(start.ravel(), length.ravel())], length.ravel()
+    values = np.concatenate([part.values for part in parts])
+    return values.take(ranges(start.ravel(), length.ravel())), length.ravel()
 
 
 def offsets_of(sizes: NDArray[np.integer] | NDArray[np.bool_]) -> Ints:
@@ -77,13 +81,13 @@ def spans(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
     """Ranges laid end to end: for each element, which range it is of, and its value."""
     lengths = stops - starts
     span = np.arange(len(lengths)).repeat(lengths)
-    return span, np.arange(len(span)) + (stops - lengths.cumsum())[span]
+    return span, np.arange(len(span)) + (stops - lengths.cumsum()).take(span)
 
 
 def stable_order(values: Ints) -> Ints:
     """A stable `argsort` of values that are not negative. Sorting them with their indices attached is much faster."""
     bits = len(values).bit_length()
-    if int(values.max(initial=0)).bit_length() + bits > 63:
+    if len(values) < FEW or int(values.max()).bit_length() + bits > 63:
         return values.argsort(kind="stable")
     tagged = values << bits | np.arange(len(values))
     tagged.sort()

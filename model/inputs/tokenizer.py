@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from longhist.model.inputs.hashing import MAX_TERMS, TextHashes, hashed_lists, modulo, stable_hash
-from longhist.model.inputs.history import HOUR, Ints, micros_of
+from longhist.model.inputs.history import HOUR, Ints, looked_up, micros_of
 from longhist.model.inputs.keys import CounterKeys, keys_of
 from longhist.model.inputs.ragged import Lists, interleaved, offsets_of
 from longhist.model.manifest import Manifest, Size
@@ -89,7 +89,7 @@ def tokenize(events: pa.Table, manifest: Manifest, *, with_keys: bool = True) ->
 
 def surface_numbers(events: pa.Table, manifest: Manifest) -> Ints:
     """Each event's place among the model's surfaces."""
-    return np.array(pc.index_in(events["surface"], pa.array(list(manifest.surfaces), pa.string())), np.int64)
+    return looked_up(events["surface"], {name: number for number, name in enumerate(manifest.surfaces)})
 
 
 def _terms(labels: list[Ints], features: Lists, words: Lists, size: Size) -> tuple[Ints, Floats, Ints]:

@@ -96,4 +96,5 @@ def test_index_finds_the_keys_that_it_has_and_no_others(pairs, held):
 
 @given(st.lists(st.integers(0, 5) | st.sampled_from([2**57, 2**60, 2**63 - 1]), max_size=40))
 def test_stable_order_holds_for_values_of_any_size(values):
+    values *= 30
     assert stable_order(np.array(values, np.int64)).tolist() == sorted(range(len(values)), key=values.__getitem__)
