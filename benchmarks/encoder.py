@@ -34,6 +34,7 @@ from longhist.model.training.loop import ALL_TIME
 from longhist.model.training.pretraining import Pretraining
 from longhist.model.training.recipe import Recipe
 from longhist.model.training.stepper import Stepper
+from longhist.model.workers import in_parallel, workers_for
 
 MANIFEST = Manifest(
     surfaces={"feed": "ads", "query": "organic"}, target_surface="feed", lag=timedelta(2), size=SIZES["paper"]
@@ -152,8 +153,10 @@ def training(histories: Timelines, device: torch.device) -> dict[str, float | st
     # The last pass is timed. Those before it make Adam's state, compile, and reach the peak of memory.
     for corpus in (histories if device.type == "cuda" else histories_of([64], rng), histories, histories):
         start = time.perf_counter()
-        for batch in batches(lambda _, corpus=corpus: [corpus], MANIFEST, ALL_TIME, recipe.batch_tokens, rng):
-            stepper.step(batch, recipe.learning_rate, rng)
+        epoch = batches(lambda _, corpus=corpus: [corpus], MANIFEST, ALL_TIME, recipe.batch_tokens, rng)
+        for batch in in_parallel(lambda batch: stepper.prepare(batch, rng), epoch, workers_for(device)):
+            _, losses = stepper.step(batch, recipe.learning_rate)
+        losses.result()  # it waits for the device
     return {
         "precision": "bf16" if stepper.dtype == torch.bfloat16 else "fp32",
         "tokens": int(histories.tokens(MANIFEST.surfaces).sum()),

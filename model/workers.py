@@ -1,4 +1,4 @@
-"""Host work beside the thread that feeds a GPU.
+"""Work beside the thread that runs the model, or that writes to Redis.
 
 Workers are threads. Nearly all of their time is in numpy and Arrow, which release the GIL; they share the known texts
 and the population, hand over arrays with no copy, and cannot outlive a process that is killed.
@@ -38,3 +38,12 @@ def in_parallel(work: Callable[[Item], Result], items: Iterable[Item], workers: 
                 yield coming.popleft().result()
         while coming:
             yield coming.popleft().result()
+
+
+def one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """Another thread draws the next item while the caller works on this one."""
+    with ThreadPoolExecutor(1, "longhist-reader") as thread:
+        coming = thread.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = thread.submit(next, items, None)
+            yield item

@@ -11,12 +11,11 @@ from longhist.jobs.config import Config
 from longhist.jobs.datasets import histories
 from longhist.jobs.datasets.files import write_parquet
 from longhist.jobs.errors import UsageError
-from longhist.jobs.prefetch import one_ahead
 from longhist.jobs.warehouse import Warehouse
 from longhist.model.inference.prediction import Impressions, Predictor
 from longhist.model.inputs.history import NEVER, Timelines, to_micros
 from longhist.model.transfer import Download
-from longhist.model.workers import in_parallel
+from longhist.model.workers import in_parallel, one_ahead
 
 SCHEMA = histories.SCHEMA.append(pa.field("prediction", pa.float32()))
 

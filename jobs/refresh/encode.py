@@ -15,7 +15,6 @@ from tqdm import tqdm
 
 from longhist.jobs.config import Config
 from longhist.jobs.cpus import cpu_count
-from longhist.jobs.prefetch import one_ahead
 from longhist.jobs.refresh.cutoffs import Run
 from longhist.jobs.refresh.screening import record_finished, screen_for
 from longhist.jobs.refresh.triage import Triage, triage
@@ -23,7 +22,7 @@ from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.parquet import FileWriter
 from longhist.jobs.warehouse.vectors import as_halves
 from longhist.model.inputs.history import Timelines
-from longhist.model.workers import in_parallel
+from longhist.model.workers import in_parallel, one_ahead
 
 if TYPE_CHECKING:
     from longhist.model.inference.encoding import BatchEncoder, ComingVectors

@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 from longhist.featurestore import Outcome, StoreWriter, VersionUnavailableError, VersionWriter, digest
 from longhist.jobs.config import Config
 from longhist.jobs.errors import UsageError
-from longhist.jobs.prefetch import one_ahead
 from longhist.jobs.redis_connection import announce, connect, connect_unchecked
 from longhist.jobs.refresh.cutoffs import served_versions
 from longhist.jobs.refresh.seed import seed_recent_events
@@ -28,6 +27,7 @@ from longhist.jobs.warehouse.vectors import (
     without_lapsed,
 )
 from longhist.model.inputs.history import Ints, micros_of
+from longhist.model.workers import one_ahead
 
 log = logging.getLogger(__name__)
 

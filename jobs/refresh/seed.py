@@ -15,13 +15,13 @@ from longhist.featurestore.events import pack_seed
 from longhist.featurestore.seeding import Progress, Seeding
 from longhist.jobs.config import Config
 from longhist.jobs.errors import JobError
-from longhist.jobs.prefetch import one_ahead
 from longhist.jobs.refresh.seed_contents import Columns, Needs, newest_events, superseded_by
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.parquet import scan
 from longhist.jobs.warehouse.timelines import PinnedTimelines
 from longhist.model.inputs.history import HOUR, Timelines, micros_of
 from longhist.model.manifest import Manifest
+from longhist.model.workers import one_ahead
 
 RENEWALS_PER_EXPIRY = 4
 """Everyone is seeded again, which renews their expiry, once this part of it has passed: weekly, by default."""

@@ -6,7 +6,6 @@ from itertools import pairwise
 import numpy as np
 import pyarrow.compute as pc
 
-from longhist.jobs.prefetch import one_ahead
 from longhist.jobs.warehouse import slots
 from longhist.jobs.warehouse.parquet import CHUNK_ROWS
 from longhist.jobs.warehouse.timelines import PinnedTimelines
@@ -15,6 +14,7 @@ from longhist.model.inputs.history import Ints, Timelines
 from longhist.model.manifest import Manifest
 from longhist.model.training.batches import Corpus, usable
 from longhist.model.training.census import count_population
+from longhist.model.workers import one_ahead
 
 COUNTED_ROWS = 10_000_000
 CHECKED_USERS = 32

@@ -100,16 +100,11 @@ class Model(nn.Module):
     def embedded(self, tokenized: Tokenized) -> Events:
         return Events(self.embeddings(tokenized.fields), tokenized.statistics)
 
-    def events(self, table: pa.Table, folds: Ints | int = 0) -> Events:
-        return self.embedded(self.tokenized(table, folds))
+    def events(self, table: pa.Table) -> Events:
+        return self.embedded(self.tokenized(table))
 
     def encode(self, encoder: Encoder, events: Events, tokens: Tokens) -> Encoded:
         return Encoded(events, tokens, encoder(self.embeddings.of_tokens(events.embedded, tokens), tokens))
-
-    def vectors(self, history: Encoded) -> Tensor:
-        """What is cached, for each view of the offline encoder."""
-        counters = self.counters(history.events.statistics, history.tokens)
-        return torch.cat([history.outputs_VO, upload(counters, history.outputs_VO.device)], 1)
 
     def counters(self, statistics: Statistics | None, tokens: Tokens) -> Floats:
         """For each view of the offline encoder, what follows its output in the cached vector."""
@@ -167,7 +162,7 @@ class Model(nn.Module):
         offline_VO, counters = None, self.no_counters(len(recent.outputs_VO) if recent else 0)
         if vectors_VX is not None:
             offline_VO, counters_VX = vectors_VX.tensor_split([self.manifest.size.output_width], 1)
-            counters = counters_VX.detach().cpu().numpy()
+            counters = counters_VX.cpu().numpy()
         events = (recent.events.statistics, recent.tokens) if recent else None
         counted = self.head_features(counters, events, banners.statistics, view)
         return self.logits_of(offline_VO, recent.outputs_VO if recent else None, banners, view, counted)

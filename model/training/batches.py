@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
+from torch import nn
 
 from longhist.model.inputs.hashing import stable_hash
 from longhist.model.inputs.history import NEVER, Ints, Timelines, to_micros
@@ -32,6 +33,14 @@ class Batch:
 
     def draw_negatives(self, count: int, rng: np.random.Generator) -> pa.Table:
         return self.negatives.take(rng.choice(len(self.negatives), min(count, len(self.negatives)), replace=False))
+
+
+class Objective(nn.Module):
+    """Its `forward` takes the examples that `prepare` has made, and gives the losses by name."""
+
+    def prepare(self, batch: Batch, rng: np.random.Generator) -> object | None:
+        """All the host's work, which reads no weights, so workers do it ahead. None if there is nothing to learn."""
+        raise NotImplementedError
 
 
 def usable(chunk: Timelines, manifest: Manifest) -> Timelines:

@@ -43,11 +43,15 @@ class Checkpoint:
         except SafetensorError as error:
             raise ModelError(f"{self.file} is damaged ({error}). Delete its folder to train from the start.") from None
 
-    def save_if_due(self, parts: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress) -> None:
+    def save_if_due(
+        self, parts: nn.Module, optimizer: torch.optim.Optimizer, progress: Progress, first: Callable[[], object]
+    ) -> None:
+        """`first` brings the progress up to date."""
         started = time.monotonic()
         self._due = self._due or started + self.seconds_apart
         if started < self._due:
             return
+        first()
         tensors = {f"weights.{name}": tensor for name, tensor in parts.state_dict().items()}
         for number, state in optimizer.state_dict()["state"].items():
             tensors |= {f"optimizer.{number}.{name}": tensor for name, tensor in state.items()}

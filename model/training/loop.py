@@ -3,6 +3,7 @@
 import copy
 import itertools
 import logging
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 
@@ -15,13 +16,14 @@ from longhist.model.counters.population import Population
 from longhist.model.manifest import Manifest, Validation
 from longhist.model.network import Model
 from longhist.model.training.backbone import Backbone
-from longhist.model.training.batches import Corpus, batches
+from longhist.model.training.batches import Batch, Corpus, batches
 from longhist.model.training.checkpoint import Checkpoint, Progress
 from longhist.model.training.finetuning import Finetuning, finetuning_of
 from longhist.model.training.pretraining import Pretraining
 from longhist.model.training.recipe import Recipe
-from longhist.model.training.stepper import Stepper
+from longhist.model.training.stepper import Losses, Prepared, Stepper
 from longhist.model.training.validation import Fit, validate
+from longhist.model.workers import in_parallel, one_ahead, workers_for
 
 log = logging.getLogger(__name__)
 
@@ -140,23 +142,40 @@ class Training:
         if progress.tokens:
             self.checkpoint.restore(saved, stepper.optimizer)
         rank = dist.get_rank() if dist.is_initialized() else 0
+        unread = deque[Losses]()
+
+        def record_losses(but: int = 0) -> None:
+            while len(unread) > but:
+                losses = unread.popleft().result()
+                for name, loss in losses.items():
+                    progress.losses[name] = 0.98 * progress.losses.get(name, loss) + 0.02 * loss
+                self.on_step(progress, losses)
+
         while progress.epoch < epochs:
             seed = [self.recipe.seed, rank, progress.stage == FINETUNING, progress.epoch]
-            epoch = batches(
-                self.corpus, self.manifest, self.since, self.recipe.batch_tokens, np.random.default_rng(seed)
-            )
-            # A process whose share has run out goes on stepping, with no gradient of its own, until all have.
-            for batch in itertools.chain(itertools.islice(epoch, progress.step, None), itertools.repeat(None)):
+            for prepared in self._prepared(stepper, seed, progress.step):
                 rate = self.recipe.rate_at(progress.tokens / (epochs * self.tokens))
-                tokens, losses = stepper.step(batch, rate, np.random.default_rng([*seed, progress.step]))
+                tokens, losses = stepper.step(prepared, rate)
                 if not tokens:
                     break
                 progress.step, progress.tokens = progress.step + 1, progress.tokens + tokens
                 after_step(tokens)
-                for name, loss in losses.items():
-                    progress.losses[name] = 0.98 * progress.losses.get(name, loss) + 0.02 * loss
-                self.on_step(progress, losses)
+                unread.append(losses)
+                record_losses(but=1)  # so that a GPU has this step to run meanwhile
                 if rank == 0:
-                    self.checkpoint.save_if_due(saved, stepper.optimizer, progress)
+                    self.checkpoint.save_if_due(saved, stepper.optimizer, progress, record_losses)
+            record_losses()
             progress.epoch, progress.step = progress.epoch + 1, 0
             yield
+
+    def _prepared(self, stepper: Stepper, seed: list[int], first_step: int) -> Iterator[Prepared | None]:
+        """An epoch's batches from a step on. Each has its own generator, so it is the same whoever prepares it."""
+        epoch = batches(self.corpus, self.manifest, self.since, self.recipe.batch_tokens, np.random.default_rng(seed))
+        steps, workers = itertools.islice(enumerate(epoch), first_step, None), workers_for(self.device)
+
+        def prepare(step: tuple[int, Batch]) -> Prepared:
+            return stepper.prepare(step[1], np.random.default_rng([*seed, step[0]]))
+
+        yield from in_parallel(prepare, one_ahead(steps) if workers else steps, workers)
+        # A process whose share has run out goes on stepping, with no gradient of its own, until all have.
+        yield from itertools.repeat(None)

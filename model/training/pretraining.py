@@ -1,6 +1,9 @@
 """The losses of the paper's section 3.2. One pass over a user serves all their events."""
 
+from dataclasses import dataclass
 from functools import partial
+from itertools import starmap
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -9,12 +12,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from longhist.model.inputs.history import Ints, Timelines
-from longhist.model.inputs.tokenizer import tokenize
-from longhist.model.inputs.views import Views, request_cutoffs, with_no_click_pending
+from longhist.model.inputs.tokenizer import Fields, Floats, tokenize
+from longhist.model.inputs.views import Tokens, Views, request_cutoffs, with_no_click_pending
 from longhist.model.manifest import Manifest
 from longhist.model.network.embeddings import Embedded
 from longhist.model.training.backbone import Backbone
-from longhist.model.training.batches import Batch, item_hashes, labels_of
+from longhist.model.training.batches import Batch, Objective, item_hashes, labels_of
+from longhist.model.transfer import upload
 
 FREQUENCY_ROWS = 1 << 16
 MAX_QUERIES = 4096
@@ -22,6 +26,45 @@ EXTRA_NEGATIVES = 768
 """Engagements drawn from outside the batch as further negatives: one long history may fill a batch by itself."""
 SURFACE_WEIGHT = 0.2
 """The weight of a surface's own projections, beside the shared ones."""
+
+
+@dataclass(frozen=True)
+class Clicks:
+    """Impressions on one surface: the state before each, its event, and its label."""
+
+    states: Ints
+    events: Ints
+    labels: Floats
+
+
+@dataclass(frozen=True)
+class Retrievals:
+    """States on one surface, which must each pick their target among the same distinct items."""
+
+    states: Ints
+    state_owner: Ints
+    target: Ints
+    events: Ints
+    """One for each item, as are the rest."""
+    hashes: Ints
+    sole_owner: Ints
+    """The only user who engaged with it, or -1."""
+
+    @classmethod
+    def of(cls, states: Ints, events: Ints, identity: Ints, owner: Ints) -> Self:
+        """The first `events` are the states' targets, and the rest are other users'."""
+        hashes, first, target = np.unique(identity[events], return_index=True, return_inverse=True)
+        owner, count = owner[events], len(states)
+        sole_owner = owner[first]
+        sole_owner[target[owner != sole_owner[target]]] = -1
+        return cls(states, owner[:count], target[:count], events[first], hashes, sole_owner)
+
+
+@dataclass(frozen=True)
+class Examples:
+    fields: Fields
+    tokens: Tokens
+    by_surface: list[tuple[Clicks | None, Retrievals | None]]
 
 
 class Frequencies(nn.Module):
@@ -59,68 +102,74 @@ class SurfaceHeads(nn.Module):
         )
         self.frequencies = Frequencies()
 
-    def retrieval(self, shared: Backbone, states_VO: Tensor, items_EI: Tensor, identity: Ints, owner: Ints) -> Tensor:
-        """The first items are the states' targets, and the rest are other users'. Each distinct one counts once.
+    def click_loss(self, states_VO: Tensor, events: Embedded, asked: Clicks) -> Tensor:
+        tensor = partial(upload, device=states_VO.device)
+        logits_V1 = self.click(torch.cat([states_VO[tensor(asked.states)], events.banner_EI[tensor(asked.events)]], 1))
+        return F.binary_cross_entropy_with_logits(logits_V1.float(), tensor(asked.labels[:, None]))
 
-        What only the same user engaged with is no negative: it would teach that a lasting interest predicts nothing.
-        """
-        tensor, count = partial(torch.as_tensor, device=states_VO.device), len(states_VO)
-        hashes, first, target = np.unique(identity, return_index=True, return_inverse=True)
-        sole_owner = owner[first]
-        sole_owner[target[owner != sole_owner[target]]] = -1
-        positive_V, items_XI = tensor(target[:count]), items_EI[tensor(first)]
-        own_VX = (tensor(owner[:count, None]) == tensor(sole_owner)).scatter_(1, positive_V[:, None], False)
+    def retrieval_loss(self, shared: Backbone, states_VO: Tensor, events: Embedded, asked: Retrievals) -> Tensor:
+        """An item of the same user alone is no negative: it would teach that a lasting interest predicts nothing."""
+        tensor = partial(upload, device=states_VO.device)
+        states_VO, items_XI = states_VO[tensor(asked.states)], events.item_EI[tensor(asked.events)]
+        positive_V = tensor(asked.target)
+        own_VX = (tensor(asked.state_owner[:, None]) == tensor(asked.sole_owner)).scatter_(
+            1, positive_V[:, None], False
+        )
 
         users_VW = shared.user(states_VO) + SURFACE_WEIGHT * self.user(states_VO)
         targets_XW = shared.target(items_XI) + SURFACE_WEIGHT * self.target(items_XI)
-        logits_VX = (users_VW @ targets_XW.T).float() - self.frequencies.log_q(tensor(hashes))
+        logits_VX = (users_VW @ targets_XW.T).float() - self.frequencies.log_q(tensor(asked.hashes))
         return F.cross_entropy(logits_VX.masked_fill(own_VX, -torch.inf), positive_V)
 
 
-class Pretraining(nn.Module):
+class Pretraining(Objective):
     def __init__(self, backbone: Backbone, manifest: Manifest) -> None:
         super().__init__()
         self.backbone, self.manifest = backbone, manifest
         self.heads = nn.ModuleList(SurfaceHeads(manifest) for _ in manifest.surfaces)
 
-    def states(self, timelines: Timelines, rows: Ints, events: Embedded) -> tuple[Ints, Tensor]:
-        """What is known just before each of some of the rows, with an ad's context."""
-        backbone, (timelines, rows) = self.backbone, with_no_click_pending(timelines, self.manifest, rows)
+    def views(self, timelines: Timelines, rows: Ints) -> tuple[Ints, Tokens]:
+        """Some of the rows, and a pass that outputs what is known just before each, with an ad's context."""
+        timelines, rows = with_no_click_pending(timelines, self.manifest, rows)
         request = np.where(timelines.tokens(self.manifest.surfaces)[rows] > 1, rows, -1)
         cutoff, _ = request_cutoffs(timelines, self.manifest, rows)
         served, tokens = Views(timelines, self.manifest, timelines.owner[rows], cutoff, request=request).tokens()
-        if not len(served):  # a user's first organic event has nothing before it
-            return served, backbone.mean_state.expand(0, -1)
-        return rows[served], backbone.encoder(backbone.embeddings.of_tokens(events, tokens), tokens)
+        return rows[served], tokens
 
-    def forward(self, batch: Batch, rng: np.random.Generator) -> dict[str, Tensor]:
-        timelines, backbone, drawn = batch.timelines, self.backbone, batch.draw_negatives(EXTRA_NEGATIVES, rng)
+    def prepare(self, batch: Batch, rng: np.random.Generator) -> Examples | None:
+        timelines, drawn = batch.timelines, batch.draw_negatives(EXTRA_NEGATIVES, rng)
+        rows, tokens = self.views(timelines, np.flatnonzero(batch.fresh))
+        if not len(rows):  # a user's first organic event has nothing before it
+            return None
         table, owner = pa.concat_tables([timelines.events, drawn]), np.r_[timelines.owner, np.full(len(drawn), -1)]
         fields, identity = tokenize(table, self.manifest, with_keys=False), item_hashes(table)
-        events = backbone.embeddings(fields)
-        rows, states_VO = self.states(timelines, np.flatnonzero(batch.fresh), events)
-        if not len(rows):
-            return {}
-        tensor, clicked = partial(torch.as_tensor, device=states_VO.device), labels_of(timelines)[rows]
-        backbone.update_means(states_VO, events.item_EI)
-        is_target, losses = (
-            np.r_[timelines.engagements(self.manifest.surfaces), np.ones(len(drawn), bool)] & (identity >= 0),
-            {},
-        )
-        for number, (name, kind) in enumerate(self.manifest.surfaces.items()):
-            heads, here = self.heads[number], fields.surface[rows] == number
-            assert isinstance(heads, SurfaceHeads)
-            if kind == "ads" and here.any():
-                logits_V1 = heads.click(torch.cat([states_VO[tensor(here)], events.banner_EI[tensor(rows[here])]], 1))
-                labels_V1 = tensor(clicked[here, None])
-                losses[f"click/{name}"] = F.binary_cross_entropy_with_logits(logits_V1.float(), labels_V1)
+        is_target = np.r_[timelines.engagements(self.manifest.surfaces), np.ones(len(drawn), bool)] & (identity >= 0)
+        labels = labels_of(timelines)
 
+        def on_surface(number: int, kind: str) -> tuple[Clicks | None, Retrievals | None]:
+            here = np.flatnonzero(fields.surface[rows] == number)
+            clicks = Clicks(here, rows[here], labels[rows[here]]) if kind == "ads" and len(here) else None
             # Each position is asked for its user's next engagement on its surface, which may be the event itself.
             targets = np.flatnonzero(is_target & (fields.surface == number))
-            following = np.r_[targets, -1][np.searchsorted(targets, rows)]
-            asked = np.flatnonzero(here & (following >= 0) & (owner[following] == owner[rows]))[:MAX_QUERIES]
-            if len(asked):
-                items = np.r_[following[asked], targets[owner[targets] < 0]]
-                found = states_VO[tensor(asked)], events.item_EI[tensor(items)], identity[items], owner[items]
-                losses[f"retrieval/{name}"] = heads.retrieval(backbone, *found)
+            following = np.r_[targets, -1][np.searchsorted(targets, rows[here])]
+            asked = np.flatnonzero((following >= 0) & (owner[following] == owner[rows[here]]))[:MAX_QUERIES]
+            items = np.r_[following[asked], targets[owner[targets] < 0]]
+            return clicks, Retrievals.of(here[asked], items, identity, owner) if len(asked) else None
+
+        by_surface = list(starmap(on_surface, enumerate(self.manifest.surfaces.values())))
+        return Examples(fields, self.backbone.encoder.planned(tokens), by_surface)
+
+    def forward(self, examples: Examples) -> dict[str, Tensor]:
+        backbone, tokens, losses = self.backbone, examples.tokens, {}
+        events = backbone.embeddings(examples.fields)
+        states_VO = backbone.encoder(backbone.embeddings.of_tokens(events, tokens), tokens)
+        backbone.update_means(states_VO, events.item_EI)
+        for name, heads, (clicks, retrievals) in zip(
+            self.manifest.surfaces, self.heads, examples.by_surface, strict=True
+        ):
+            assert isinstance(heads, SurfaceHeads)
+            if clicks:
+                losses[f"click/{name}"] = heads.click_loss(states_VO, events, clicks)
+            if retrievals:
+                losses[f"retrieval/{name}"] = heads.retrieval_loss(backbone, states_VO, events, retrievals)
         return losses

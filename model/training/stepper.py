@@ -1,8 +1,7 @@
 """One optimiser step, in one process or in several under torchrun."""
 
-import copy
 import logging
-import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,17 +13,39 @@ from longhist.model.fast.apply import apply_recomputation, tune_for_training
 from longhist.model.fast.precision import training_dtype
 from longhist.model.manifest import Manifest, ModelError
 from longhist.model.network.encoder import Encoder
-from longhist.model.training.batches import Batch
+from longhist.model.training.batches import Batch, Objective
 from longhist.model.training.pretraining import Pretraining
 from longhist.model.training.recipe import Recipe
+from longhist.model.transfer import Download, upload
 
 log = logging.getLogger(__name__)
 
 SALIENCE_DAMPING = 0.1
 
 
+@dataclass(frozen=True)
+class Prepared:
+    tokens: int
+    examples: object | None
+
+
+@dataclass(frozen=True)
+class Losses:
+    """A step's, on their way from the device, with the gradient's norm after them."""
+
+    names: list[str]
+    values: Download
+
+    def result(self) -> dict[str, float]:
+        """Call it before the step's weights are saved."""
+        values = self.values.result()
+        if not np.isfinite(values).all():
+            raise ModelError("The loss is no longer finite, so no version was saved. Lower model.learning_rate.")
+        return dict(zip(self.names, values[:-1].tolist(), strict=True))
+
+
 class Stepper:
-    def __init__(self, objective: nn.Module, manifest: Manifest, recipe: Recipe, device: torch.device) -> None:
+    def __init__(self, objective: Objective, manifest: Manifest, recipe: Recipe, device: torch.device) -> None:
         self._recipe, self._device, self.dtype = recipe, device, training_dtype(manifest, device)
         self._objective, self._recomputes = objective, False
         self._encoders = [module for module in objective.modules() if isinstance(module, Encoder)]
@@ -47,29 +68,35 @@ class Stepper:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def step(self, batch: Batch | None, rate: float, rng: np.random.Generator) -> tuple[int, dict[str, float]]:
-        """The tokens that all processes learned from, which is 0 at the end of an epoch, and this one's losses."""
-        losses = self._backward_within_memory(batch, rng)
-        counts = [batch.tokens if batch else 0, bool(losses), sum(losses.values())]
-        totals = torch.tensor(counts, dtype=torch.float32, device=self._device)
+    def prepare(self, batch: Batch, rng: np.random.Generator) -> Prepared:
+        """Any thread may call it, at any time before the batch's step."""
+        return Prepared(batch.tokens, self._objective.prepare(batch, rng))
+
+    def step(self, batch: Prepared | None, rate: float) -> tuple[int, Losses]:
+        """The tokens that all processes learned from, which is 0 at the end of an epoch, and this one's losses.
+
+        A process that is alone never waits for its device here. Several do, once, to agree on what they have learned.
+        """
+        losses = self._backward_within_memory(batch)
+        tokens, learners = batch.tokens if batch else 0, int(bool(losses))
         if self._averaging:
             self._averaging().backward()
-            dist.all_reduce(totals)
-        tokens, learners, loss = totals.tolist()
+            dist.all_reduce(totals := upload([tokens, learners], self._device))
+            tokens, learners = totals.tolist()
+        norm = torch.zeros((), device=self._device)
         if learners:
-            if not math.isfinite(loss + nn.utils.clip_grad_norm_(self._weights, 1.0).item()):
-                raise ModelError("The loss is no longer finite, so no version was saved. Lower model.learning_rate.")
+            norm = nn.utils.clip_grad_norm_(self._weights, 1.0)
             for group in self.optimizer.param_groups:
                 group["lr"] = group["pace"] * rate
             self.optimizer.step()
-        return int(tokens), losses
+        return tokens, Losses(list(losses), Download(torch.stack([*losses.values(), norm])))
 
-    def _backward_within_memory(self, batch: Batch | None, rng: np.random.Generator) -> dict[str, float]:
+    def _backward_within_memory(self, batch: Prepared | None) -> dict[str, Tensor]:
         """A batch that does not fit is run again whole, with recomputation. Halves would have other negatives."""
         buffers = [(buffer, buffer.clone()) for buffer in self._objective.buffers()]
         while True:
             try:
-                return self._backward(batch, copy.deepcopy(rng))
+                return self._backward(batch)
             except torch.OutOfMemoryError:
                 if self._recomputes:
                     raise ModelError(
@@ -83,14 +110,14 @@ class Stepper:
             for buffer, before in buffers:
                 buffer.copy_(before)
 
-    def _backward(self, batch: Batch | None, rng: np.random.Generator) -> dict[str, float]:
+    def _backward(self, batch: Prepared | None) -> dict[str, Tensor]:
         self.optimizer.zero_grad()
         with self.autocast():
-            losses: dict[str, Tensor] = self._objective(batch, rng) if batch else {}
+            losses: dict[str, Tensor] = self._objective(batch.examples) if batch and batch.examples else {}
         if batch and losses:
             # Losses are means, and a long history may overfill its batch: its events count as much as anyone's.
             (torch.stack(list(losses.values())).sum() * batch.tokens / self._recipe.batch_tokens).backward()
-        return {name: loss.item() for name, loss in losses.items()}
+        return {name: loss.detach() for name, loss in losses.items()}
 
 
 class _ZeroLoss(nn.Module):

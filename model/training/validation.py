@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from longhist.model.training.batches import Batch
 from longhist.model.training.finetuning import Finetuning
+from longhist.model.workers import in_parallel, workers_for
 
 PRIOR_PRECISION = 100.0
 """The scale and the offset are drawn towards 1 and 0 as by a prior with a deviation of 0.1."""
@@ -29,7 +30,10 @@ def validate(objective: Finetuning, batches: Iterable[Batch]) -> Fit | None:
     objective.eval()
     with torch.no_grad():
         rng = np.random.default_rng(0)
-        found = [choices for batch in batches if (choices := objective.choices(batch, rng))]
+        # One worker at most, since the batches share a generator.
+        workers = min(workers_for(objective.model.towers.stand_in.device), 1)
+        prepared = in_parallel(lambda batch: objective.prepare(batch, rng), batches, workers)
+        found = [objective.choices(examples) for examples in prepared if examples]
     objective.train()
     if not found:
         return None

@@ -15,6 +15,7 @@ from longhist.model.inputs.tokenizer import tokenize
 from longhist.model.inputs.views import Views, with_no_click_pending
 from longhist.model.manifest import Variant
 from longhist.model.training.backbone import Backbone
+from longhist.model.training.batches import labels_of
 from longhist.model.training.finetuning import ClickFinetuning
 from longhist.model.training.pretraining import Pretraining
 
@@ -34,9 +35,10 @@ def pretraining(model):
 
     def output(timelines, row):
         events = objective.backbone.embeddings(tokenize(timelines.events, model.manifest))
-        rows, states = objective.states(timelines, np.arange(len(timelines.times)), events)
+        rows, tokens = objective.views(timelines, np.arange(len(timelines.times)))
         if row not in rows:  # it is not asked while an earlier click is pending
             reject()
+        states = objective.backbone.encoder(objective.backbone.embeddings.of_tokens(events, tokens), tokens)
         return states[rows.tolist().index(row)]
 
     return output
@@ -49,7 +51,9 @@ def finetuning(model):
             timelines, rows = with_no_click_pending(timelines, model.manifest, rows)
         if row not in rows:
             reject()
-        return ClickFinetuning(model).logits(timelines, rows, np.random.default_rng(0))[rows.tolist().index(row)]
+        objective = ClickFinetuning(model)
+        examples = objective.examples(timelines, rows, labels_of(timelines), np.random.default_rng(0))
+        return objective.choices(examples).logits_VN[rows.tolist().index(row), 1]
 
     return output
 

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from longhist.model.inputs.history import NEVER
 from longhist.model.inputs.tokenizer import tokenize
 from longhist.model.inputs.views import GRID, Views, request_cutoffs
 from longhist.model.training.backbone import Backbone
-from longhist.model.training.pretraining import Frequencies, Pretraining, SurfaceHeads
+from longhist.model.training.pretraining import Frequencies, Pretraining, Retrievals, SurfaceHeads
 
 
 def retrieval_loss(identity, owner):
@@ -15,7 +17,8 @@ def retrieval_loss(identity, owner):
     torch.manual_seed(0)
     manifest = manifest_of()
     backbone, heads, states, items = Backbone(manifest), SurfaceHeads(manifest), torch.randn(2, 40), torch.randn(3, 16)
-    return heads.retrieval(backbone, states, items[identity], np.array(identity), np.array(owner)).item()
+    asked = Retrievals.of(np.arange(2), np.arange(len(identity)), np.array(identity), np.array(owner))
+    return heads.retrieval_loss(backbone, states, SimpleNamespace(item_EI=items[identity]), asked).item()
 
 
 def test_users_own_targets_are_negatives_only_where_someone_else_engaged_with_them():
@@ -38,12 +41,12 @@ def test_frequency_estimate_finds_how_often_a_target_is_in_a_batch():
 def test_pretraining_sees_every_click_that_had_come_in_one_pass_a_user(seed):
     manifest, timelines = manifest_of(), made_up_timelines(seed, [80, 30])
     timelines = timelines.unclicked(timelines.click_times - GRID > timelines.times)
-    backbone, passes = Backbone(manifest), []
-    backbone.encoder.register_forward_pre_hook(lambda _, arguments: passes.append(arguments[1]))
+    backbone = Backbone(manifest)
     events = backbone.embeddings(tokenize(timelines.events, manifest))
-    rows, states = Pretraining(backbone, manifest).states(timelines, np.arange(110), events)
+    rows, tokens = Pretraining(backbone, manifest).views(timelines, np.arange(110))
+    states = backbone.encoder(backbone.embeddings.of_tokens(events, tokens), tokens)
     assert len(rows) > 60
-    assert len(set(passes[0].segment_start)) == 2
+    assert len(set(tokens.segment_start)) == 2
     assert (
         timelines.click_times[timelines.click_times != NEVER] > timelines.times[timelines.click_times != NEVER]
     ).any()

@@ -45,7 +45,7 @@ def pretrained(seed=0, fails_in=None, failures=1):
     for step, batch in zip(range(3), batches(lambda _: [corpus], manifest, ALL_TIME, 300, rng), strict=False):
         kept.append(0)
         with torch.autograd.graph.saved_tensors_hooks(keep, torch.Tensor.detach):
-            stepper.step(batch, 1e-2, np.random.default_rng(step))
+            stepper.step(stepper.prepare(batch, np.random.default_rng(step)), 1e-2)
     return objective.state_dict(), kept[-1]
 
 

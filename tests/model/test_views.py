@@ -95,9 +95,10 @@ def test_training_sees_vectors_of_every_age_from_the_lag_to_a_week_more():
     model, ages = random_model(manifest_of()), []
     hours = [{"user": "puid:1", "surface": "feed", "timestamp": START + hour * HOUR} for hour in range(24 * 20)]
     timelines, rows = timelines_of(hours), np.arange(24 * 10, 24 * 20)
-    model.offline.register_forward_pre_hook(lambda _, given: ages.extend(rows - given[1].event[given[1].outputs]))
+    objective, labels = ClickFinetuning(model), np.zeros(len(hours))
     for seed in range(6):
-        ClickFinetuning(model).logits(timelines, rows, np.random.default_rng(seed))
+        tokens = objective.examples(timelines, rows, labels, np.random.default_rng(seed)).cached.tokens
+        ages.extend(rows - tokens.event[tokens.outputs])
     assert set(ages) == set(range(2 * 24 + 1, 9 * 24 + 1))
 
 

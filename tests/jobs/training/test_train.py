@@ -58,8 +58,8 @@ def test_training_that_is_stopped_in_either_stage_resumes_to_the_same_weights(lo
     configure(logged)
     save, steps = Checkpoint.save_if_due, []
 
-    def save_then_die(checkpoint, parts, optimizer, progress):
-        save(checkpoint, parts, optimizer, progress)
+    def save_then_die(checkpoint, parts, optimizer, progress, first):
+        save(checkpoint, parts, optimizer, progress, first)
         steps.append((progress.stage, progress.epoch, progress.step))
         if steps[-1] in [("pre-training", 0, 3), ("fine-tuning", 0, 2), ("fine-tuning", 1, 1)]:
             raise OSError("killed")
