@@ -66,12 +66,21 @@ def simulated_project(folder: Path, users: int, mean_events: int, seed: int) -> 
     return folder / "longhist.toml"
 
 
-def encoder_on_meta(config: Config, warehouse: Warehouse) -> BatchEncoder:
+def encoder_on_meta(config: Config, warehouse: Warehouse, meta_seconds: list[float]) -> BatchEncoder:
     manifest = replace(blueprint(config), size=SIZES["paper"])
     with torch.device("meta"):
         model = Model(manifest)
     model.population = count_population(warehouse.timelines.pin().scan([(0, slots.SLOTS // 4)]), manifest)
     apply_compiled_layers(model.offline, torch.bfloat16)
+    plan = model.offline.planner
+
+    def planner(*arguments: object) -> object:
+        with Launches() as launches:  # a mode holds for one thread
+            planned = plan(*arguments)
+        meta_seconds.append(launches.seconds)
+        return planned
+
+    model.offline.planner = planner
     model.offline.run_block = lambda _block, x_KD, queries, _attend: x_KD[queries]  # a GPU's is one compiled call
     encoder = BatchEncoder(model, ())
     encoder.runner.batch_tokens = GPU_BATCH_TOKENS
@@ -82,16 +91,17 @@ def measure(config: Config, scratch: Path) -> dict[str, object]:
     # Timelines are read from the project, and all that is written goes elsewhere.
     warehouse = Warehouse(config.model_copy(update={"warehouse": str(scratch / "written")}))
     warehouse.timelines = Warehouse(config).timelines
-    encoder = encoder_on_meta(config, warehouse)
+    encoder = encoder_on_meta(config, warehouse, in_workers := list[float]())
     cutoff, pinned = to_micros(datetime.now(UTC) - encoder.manifest.lag), warehouse.timelines.pin()
 
     def encode_as(version: str, ranges: slots.Ranges) -> dict[str, float]:
         replace(encoder.manifest, model_version=version).write(folder := Path(tempfile.mkdtemp(dir=scratch)))
         run = Run({warehouse.models.add(folder).model_version: cutoff}, pinned.version, full=True)
+        in_workers.clear()
         with Launches() as launches:
             everyone, feeding = time.process_time(), time.thread_time()
             report = encode_listed(config, warehouse, run, ranges, SimpleNamespace(of=lambda _: encoder))
-            everyone = time.process_time() - everyone - launches.seconds
+            everyone = time.process_time() - everyone - launches.seconds - sum(in_workers)
             feeding = time.thread_time() - feeding - launches.seconds
         return {
             "users": report.encoded,
