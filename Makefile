@@ -38,6 +38,7 @@ bench: install system build/feast .venv/bench
 	$(BIN)/python benchmarks/encoder.py 8192 --copies 12
 	$(BIN)/python benchmarks/encoder.py short --tokens 8000 --copies 20
 	$(BIN)/python benchmarks/encoder.py mix --train --tokens 3600 --peers causal
+	$(BIN)/python benchmarks/host.py
 	$(BIN)/python benchmarks/ingest.py
 	$(BIN)/python benchmarks/commands.py
 	$(BIN)/python benchmarks/daily.py

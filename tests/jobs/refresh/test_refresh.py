@@ -233,6 +233,23 @@ def test_eight_shards_and_one_give_the_same_vectors_in_even_shares(project, plan
     assert_same_vectors(project.vectors(users), sharded)
 
 
+def test_workers_of_a_large_machine_give_each_user_their_own_vector(project, monkeypatch):
+    project.log("1.csv", crowd(60))
+    project.load()
+    project.serve("--cutoff", day(4))
+    users = [f"puid:u{number}" for number in range(60)]
+    expected = project.vectors(users)
+    project.redis.flushall()
+    (project.folder / "warehouse/vectors").rename(project.folder / "without workers")
+
+    monkeypatch.setattr("longhist.jobs.refresh.encode.cpu_count", lambda: 16)
+    monkeypatch.setattr("longhist.jobs.refresh.encode.USERS_AT_ONCE", 7)
+    monkeypatch.setattr("longhist.jobs.warehouse.parquet.CHUNK_BYTES", 1)
+    monkeypatch.setattr("longhist.model.workers.CPU_WORKERS", 3)
+    assert project.run("refresh", "--cutoff", day(4))["encoded"] > 50
+    assert_same_vectors(project.vectors(users), expected)
+
+
 def test_click_refresh_handles_only_those_who_clicked_and_empties_the_queue(project):
     project.log("1.csv", [event(user, when) for user in "12" for when in (1, 3)])
     project.load()
