@@ -5,13 +5,14 @@ The targets are a million tokens a CPU second, and 0.1 microseconds a token on t
 """
 
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -23,6 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from longhist.jobs.config import Config, load_config
 from longhist.jobs.refresh.cutoffs import Run
 from longhist.jobs.refresh.encode import encode_listed
+from longhist.jobs.refresh.triage import Triage, triage
 from longhist.jobs.simulation import simulate
 from longhist.jobs.training.settings import blueprint
 from longhist.jobs.warehouse import Warehouse, slots
@@ -34,7 +36,7 @@ from longhist.model.manifest import SIZES
 from longhist.model.network import Model
 from longhist.model.training.census import count_population
 
-PASSES = 3
+TOKENS = 6_000_000
 
 
 class Launches(TorchDispatchMode):
@@ -94,11 +96,15 @@ def measure(config: Config, scratch: Path) -> dict[str, object]:
     encoder = encoder_on_meta(config, warehouse, in_workers := list[float]())
     cutoff, pinned = to_micros(datetime.now(UTC) - encoder.manifest.lag), warehouse.timelines.pin()
 
-    def encode_as(version: str, ranges: slots.Ranges) -> dict[str, float]:
+    def encode_as(version: str, ranges: slots.Ranges, repeats: int = 1) -> dict[str, float]:
         replace(encoder.manifest, model_version=version).write(folder := Path(tempfile.mkdtemp(dir=scratch)))
         run = Run({warehouse.models.add(folder).model_version: cutoff}, pinned.version, full=True)
         in_workers.clear()
-        with Launches() as launches:
+
+        def again_and_again(*arguments: object) -> Iterator[Triage]:
+            return chain.from_iterable(triage(*arguments) for _ in range(repeats))
+
+        with Launches() as launches, mock.patch("longhist.jobs.refresh.encode.triage", again_and_again):
             everyone, feeding = time.process_time(), time.thread_time()
             report = encode_listed(config, warehouse, run, ranges, SimpleNamespace(of=lambda _: encoder))
             everyone = time.process_time() - everyone - launches.seconds - sum(in_workers)
@@ -111,22 +117,23 @@ def measure(config: Config, scratch: Path) -> dict[str, object]:
             "operations_per_full_batch": round(launches.count * GPU_BATCH_TOKENS / report.tokens),
         }
 
-    # A real shard is a thousand times as long. So the first pass, which meets new texts and new memory, stands apart.
+    # A real shard is far longer than these timelines, so they are read several times over. The first time stands apart:
+    # it meets only new texts, and is over before the workers have settled.
     encode_as("imports", [(0, slots.SLOTS // 64)])
-    first, *later = (encode_as(f"pass{number}", slots.ALL) for number in range(1 + PASSES))
-    median = {name: statistics.median(each[name] for each in later) for name in first}
-    return median | {
-        "first_pass_tokens_per_cpu_second": first["tokens_per_cpu_second"],
+    first = encode_as("first", slots.ALL)
+    steady = encode_as("steady", slots.ALL, repeats=max(1, round(TOKENS / first["tokens"])))
+    return steady | {
+        "first_time_tokens_per_cpu_second": first["tokens_per_cpu_second"],
         "ratios_to_targets": {
-            "host": round(median["tokens_per_cpu_second"] / 1e6, 2),
-            "feeding_thread": round(0.1 / median["feeding_thread_us_per_token"], 2),
+            "host": round(steady["tokens_per_cpu_second"] / 1e6, 2),
+            "feeding_thread": round(0.1 / steady["feeding_thread_us_per_token"], 2),
         },
     }
 
 
 @click.command(help=__doc__)
 @click.option("--config", "files", multiple=True, type=Path, help="A merged project, in place of simulated logs.")
-@click.option("--users", default=1500)
+@click.option("--users", default=600)
 @click.option("--mean-events", default=1200)
 @click.option("--seed", default=31)
 def main(files: tuple[Path, ...], users: int, mean_events: int, seed: int) -> None:
