@@ -8,9 +8,11 @@ import contextlib
 import json
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -25,7 +27,7 @@ from longhist.jobs.config import load_config
 from longhist.jobs.local.servers import local_redis
 from longhist.jobs.warehouse import Warehouse
 from longhist.model.inference.encoding import BatchEncoder
-from longhist.model.inputs.history import to_micros
+from longhist.model.inputs.history import Timelines, to_micros
 
 Figures = dict[str, dict[str, float]]
 
@@ -68,7 +70,11 @@ def days_and_a_rollout(file: Path, users: list[str], events: int) -> Figures:
     figures["first merge"]["mb_written"] = round(sum(each.size for each in warehouse.timelines.pin().files) / 1e6)
 
     width = warehouse.models.manifest(old).width
-    with mock.patch.object(BatchEncoder, "encode", lambda _, histories, *__: np.ones((len(histories), width))):
+
+    def constant_vectors(_: BatchEncoder, chunks: Iterable[Timelines], *__: object) -> Iterator[SimpleNamespace]:
+        return (SimpleNamespace(result=partial(np.ones, (len(histories), width))) for histories in chunks)
+
+    with mock.patch.object(BatchEncoder, "encode_each", constant_vectors):
         run("promote", old, "--force", cutoff(0))
         for day in (1, 2, 3):
             start, end = to_micros(first) + (day - 1) * DAY, to_micros(first) + day * DAY
