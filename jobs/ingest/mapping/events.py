@@ -37,7 +37,7 @@ def map_events(
     if source.where:
         undecided = sql.failed_cast(per_item["where"], "where", raw.columns)
         rows = rows.where(sql.is_note() | sql.mapped("where").cast("boolean") | undecided)
-    rows, converted = sql.convert(rows, list(given), origin, source.timestamp_format)
+    rows, converted = sql.convert(rows, {name: per_item[name] for name in given}, origin, source.timestamp_format)
 
     def get(name: str) -> Column:
         return sql.typed(name) if name in given else F.lit(None).cast(TYPES.get(name, "string"))

@@ -49,7 +49,7 @@ def _entries(raw: DataFrame, file: LogFile, section: str) -> DataFrame:
             f"its catalog needs item_id and one of {', '.join(ITEM_COLUMNS[1:])} (it has {', '.join(origin.header)}).\n"
             f"Map them in longhist.toml, under [{section}.columns]."
         )
-    rows, converted = sql.convert(sql.apply(raw, given, origin), list(given), origin)
+    rows, converted = sql.convert(sql.apply(raw, given, origin), given, origin)
     faults = [
         (f"{reason}, in the catalog", test, sql.shown_inputs([given[name]], raw.columns))
         for name, value in converted.items()

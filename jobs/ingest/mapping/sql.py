@@ -68,12 +68,14 @@ def apply(raw: DataFrame, sql: Mapping[str, str], origin: Origin) -> DataFrame:
 
 
 def convert(
-    rows: DataFrame, names: Sequence[str], origin: Origin, time_format: str | None = None
+    rows: DataFrame, sql: Mapping[str, str], origin: Origin, time_format: str | None = None
 ) -> tuple[DataFrame, dict[str, values.Value]]:
-    """With a `typed` column for each `mapped` one."""
+    """With a `typed` column for each expression that `apply` was given."""
     found, schema = {}, rows.schema
-    for name in names:
-        given = values.Mapped(name, mapped(name), schema[_name(name)].dataType, typed(name))
+    for name, expression in sql.items():
+        # Checks come a step after conversions. A column that is only renamed would be carried there twice.
+        raw = F.expr(expression) if re.fullmatch(NAME, expression) else mapped(name)
+        given = values.Mapped(name, raw, schema[_name(name)].dataType, typed(name))
         with origin.blaming(name):
             is_time = name == "timestamp"
             found[name] = values.Value(values.time(given, time_format)) if is_time else values.CONVERTERS[name](given)

@@ -107,7 +107,7 @@ def _rows(session: SparkSession, name: str, source: Source, layout: Layout) -> D
     rows = session.table(str(source.table)).select(*inputs, F.concat_ws("/", *levels).alias(PARTITION))
     origin = sql.Origin(f"sources.{name}", layout.header)
     timestamp = {"timestamp": source.columns.get("timestamp", "`timestamp`")}
-    rows, _ = sql.convert(sql.apply(rows, timestamp, origin), ["timestamp"], origin, source.timestamp_format)
+    rows, _ = sql.convert(sql.apply(rows, timestamp, origin), timestamp, origin, source.timestamp_format)
     micros = F.coalesce(F.unix_micros(sql.typed("timestamp")), F.lit(0))
     day = F.date_from_unix_date(F.call_function("div", micros, F.lit(86_400_000_000)).cast("int")).cast("string")
     named = F.concat(F.lit(f"{source.table}/"), F.col(PARTITION) if levels else day)

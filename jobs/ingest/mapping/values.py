@@ -18,7 +18,7 @@ MAX_FEATURES = 1_024
 MAX_EMBEDDING = 4_096
 EARLIEST = to_micros(datetime.fromisoformat("1980-01-01T00:00Z"))
 
-ISO_8601 = r"^\d{4}[-/]\d\d[-/]\d\d([Tt ]\d\d?:\d\d(:\d\d([.,]\d+)?)? ?([Zz]|UTC|[+-]\d\d(:?\d\d)?)?)?$"
+ISO_8601 = r"^\d{4}[-/]\d\d[-/]\d\d(?:[Tt ]\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)? ?(?:[Zz]|UTC|[+-]\d\d(?::?\d\d)?)?)?$"
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def _id_faults(given: Mapped, rounded: Column) -> dict[str, Column]:
 def text(given: Mapped) -> Value:
     too_long = _longer(given.text, MAX_TEXT_CHARS)
     typed = F.when((given.text != "") & ~too_long, given.text)
-    return Value(typed, {f"over {MAX_TEXT_CHARS:,} characters of {given.name}": too_long})
+    return Value(typed, {f"over {MAX_TEXT_CHARS:,} characters of {given.name}": given.typed.isNull() & too_long})
 
 
 def flag(given: Mapped) -> Value:
