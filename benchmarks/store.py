@@ -1,7 +1,7 @@
 """The feature store beside Feast, on one Redis: `publish`, memory, `get`, and `get_many` of 100.
 
 `publish` reads its vectors from the Delta table and checks that Redis holds them all; Feast is handed a data frame.
-Two limits are timed too: Redis's own thread for a write, and a bare socket for a read. So is `recent_events = true`.
+The limits are timed too: Redis's one thread for a write, and a bare GET for a read. So is `recent_events = true`.
 Feast pins other versions of our libraries, so it runs from an environment of its own:
 
     python -m venv build/feast && build/feast/bin/pip install 'feast[redis,glide]'
@@ -93,8 +93,8 @@ def timed_reads(url: str, names: list[str], reads: int) -> dict[str, Any]:
         return {"get": waits(store.get, one), "get_many": waits(store.get_many, hundred)}
 
 
-def bare_read_us(server: redis.Redis, url: str, reads: int) -> float:
-    """The median round trip for a value of a record's size, with no client library."""
+def bare_reads(server: redis.Redis, url: str, reads: int) -> dict[str, float]:
+    """The median time to get a value of a record's size and do nothing with it: by redis-py, and by a socket."""
     server.set("bare", bytes(2096))
     reply_bytes = len(b"$2096\r\n\r\n") + 2096
     with socket.create_connection((urlsplit(url).hostname, urlsplit(url).port)) as link:
@@ -103,7 +103,8 @@ def bare_read_us(server: redis.Redis, url: str, reads: int) -> float:
             link.sendall(command)
             link.recv(reply_bytes, socket.MSG_WAITALL)
 
-        return round(statistics.median(waits(read, [b"GET bare\r\n"] * reads)) * 1e6, 1)
+        seconds = {"redis_py": waits(server.get, ["bare"] * reads), "socket": waits(read, [b"GET bare\r\n"] * reads)}
+    return {f"{name}_get_p50_us": round(statistics.median(each) * 1e6, 1) for name, each in seconds.items()}
 
 
 def with_recent_events(server: redis.Redis, url: str, names: list[str]) -> dict[str, float]:
@@ -143,7 +144,7 @@ def ratios(longhist: dict[str, float], peer: dict[str, float]) -> dict[str, floa
 @click.command(help=__doc__)
 @click.option("--feast-python", type=click.Path(exists=True), default="build/feast/bin/python")
 @click.option("--users", default=50_000)
-@click.option("--reads", default=3_000)
+@click.option("--reads", default=2_000)
 @click.option("--rounds", default=3)
 def main(feast_python: str, users: int, reads: int, rounds: int) -> None:
     names = [f"puid:{number}" for number in range(users)]
@@ -156,10 +157,10 @@ def main(feast_python: str, users: int, reads: int, rounds: int) -> None:
             printed = subprocess.check_output([*peer, *map(json.dumps, PEERS.values())])
             for name, line in zip(PEERS, printed.splitlines()[-len(PEERS) :], strict=True):
                 measured[name].append(json.loads(line))
-        bare_read, recent = bare_read_us(server, url, reads), with_recent_events(server, url, names[: users // 10])
+        bare, recent = bare_reads(server, url, reads), with_recent_events(server, url, names[: users // 10])
     figures = {name: summary(results) for name, results in measured.items()}
     against = {f"against_{name}": ratios(figures["longhist"], figures[name]) for name in PEERS}
-    limits = {"writes_per_second": round(1e6 / figures["longhist"]["redis_us_per_write"]), "get_p50_us": bare_read}
+    limits = {"writes_per_second": round(1e6 / figures["longhist"]["redis_us_per_write"])} | bare
     print(json.dumps({"users": users} | figures | against | {"limits": limits, "with_recent_events": recent}))
 
 

@@ -133,4 +133,5 @@ def highest_rows(rows: pa.Table) -> tuple[Ints, Ints]:
 
 def without_lapsed(winners: pa.Table, written_before: datetime) -> pa.Table:
     """An "empty" row is there to delete the user's vector from Redis. Once that vector has expired, it has no use."""
-    return winners.filter((pc.field("state") != "empty") | (pc.field("written_at") >= written_before))
+    lapsed = pc.and_(pc.equal(winners["state"], "empty"), pc.less(winners["written_at"], written_before))
+    return winners.filter(pc.invert(lapsed)) if pc.any(lapsed).as_py() else winners
