@@ -59,7 +59,7 @@ bench-gpu: export PYTHONPATH = $(CURDIR)/build/src
 bench-gpu: build/src/longhist
 	$(PYTHON) benchmarks/encoder.py mix --device cuda --files --tokens 2000000 --copies 40 --peers flex
 	$(PYTHON) benchmarks/encoder.py mix --device cuda --train --tokens 500000 --peers flex
-	$(PYTHON) -m pytest --noconftest -c /dev/null --rootdir . -o pythonpath=tests tests/model/test_inference.py
+	PYTHONPATH=$(PYTHONPATH):tests $(PYTHON) -m pytest --noconftest -c /dev/null --rootdir . tests/model/test_inference.py
 
 # Compiles the GPU's kernels with no GPU. Triton is kept apart, since torch would use it wherever it found it.
 check-gpu: export PYTHONPATH = build/triton
