@@ -35,7 +35,8 @@ def predict(fits: Floats | Doubles, view: Ints, traits: Floats) -> Floats:
 def of_factors(statistics: Statistics, tokens: Tokens, items: Ints, start: Ints, stop: Ints) -> Doubles:
     """Too many to fit from a few ads, so they grow with the evidence, as a z-score does."""
     ads = _Ads(statistics, tokens, items, start, stop)
-    return ads.means_and_covariances(statistics.factors(ads.rows))[1] / np.sqrt(ads.click_variance * ads.count + 2.5)
+    _, covariances = ads.means_and_covariances(statistics.factors(ads.rows))
+    return np.asarray(covariances / np.sqrt(ads.click_variance * ads.count + 2.5))
 
 
 class _Ads:

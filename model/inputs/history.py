@@ -299,7 +299,7 @@ def looked_up(strings: pa.ChunkedArray, values: Mapping[str, int]) -> Ints:
     coded = strings.combine_chunks()
     coded = coded if pa.types.is_dictionary(coded.type) else coded.dictionary_encode(null_encoding="encode")
     found = np.array([values.get(name, 0) for name in coded.dictionary.to_pylist()], np.int64)
-    return found.take(coded.indices.to_numpy())
+    return np.asarray(found.take(coded.indices.to_numpy()))
 
 
 def _is_valid(column: pa.ChunkedArray) -> NDArray[np.bool_]:
