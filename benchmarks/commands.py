@@ -50,7 +50,7 @@ def costs_of_commands(folder: Path, users: int, mean_events: int, seed: int) -> 
 
 
 @click.command(help=__doc__)
-@click.option("--users", default=400, help="In the smaller run.")
+@click.option("--users", default=700, help="In the smaller run. Fewer leave `evaluate` too few clicks.")
 @click.option("--mean-events", default=60)
 @click.option("--seed", default=21)
 def main(users: int, mean_events: int, seed: int) -> None:
