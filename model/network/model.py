@@ -22,7 +22,7 @@ from longhist.model.inputs.views import Tokens
 from longhist.model.manifest import Manifest
 from longhist.model.network.embeddings import Embedded, Embeddings
 from longhist.model.network.encoder import Encoder
-from longhist.model.network.head import CounterHead
+from longhist.model.network.head import Head
 from longhist.model.network.towers import Towers, inner_products
 from longhist.model.transfer import upload
 
@@ -90,7 +90,7 @@ class Model(nn.Module):
         elif variant.has_runtime:
             self.runtime = Encoder(manifest, size.runtime_layers, variant.recent_tokens)
         self.towers = Towers(manifest)
-        self.head = CounterHead(size) if size.counter_cells else None
+        self.head = Head(size) if size.counter_cells else None
 
     def tokenized(self, table: pa.Table, folds: Ints | int = 0) -> Tokenized:
         """Training gives each event its user's fold: see `Population`."""

@@ -6,6 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from longhist.model.network import Model
 from longhist.model.training.backbone import Backbone
 from longhist.model.training.batches import Batch, Corpus, batches
 from longhist.model.training.checkpoint import Checkpoint, Progress
+from longhist.model.training.counter_head import fit_counter_head
 from longhist.model.training.finetuning import Finetuning, finetuning_of
 from longhist.model.training.pretraining import Pretraining
 from longhist.model.training.recipe import Recipe
@@ -83,12 +85,16 @@ class Training:
         """A batch is a few users, so the weights jitter. What is validated and kept is their moving average."""
         new_items = min(self.recipe.new_items, self.population.turnover)
         objective = finetuning_of(model, self.recipe.vector_dropout, new_items)
-        stepper = Stepper(objective, self.manifest, self.recipe, self.device)
         average, best = copy.deepcopy(model), copy.deepcopy(model).cpu()
         model.population = average.population = self.population
-        pairs = zip(average.parameters(), model.parameters(), strict=True)
+        if not progress.tokens:
+            self._fit_counter_head(objective, self.recipe.finetune_pace if is_continued else 1)
+        # Each process has fitted a head on its own users. This gives them all the first one's.
+        stepper = Stepper(objective, self.manifest, self.recipe, self.device)
+        pairs = zip(average.parameters(), model.named_parameters(), strict=True)
         averages, weights = zip(
-            *((mean.detach(), now.detach()) for mean, now in pairs if now.requires_grad), strict=True
+            *((mean.detach(), now.detach()) for mean, (name, now) in pairs if now.requires_grad or "head." in name),
+            strict=True,
         )
 
         def update_average(tokens: int) -> None:
@@ -121,6 +127,19 @@ class Training:
             epochs=progress.epoch,
             impressions=fit.examples,
         )
+
+    def _fit_counter_head(self, objective: Finetuning, pace: float) -> None:
+        if not objective.model.head:
+            return
+        log.info("Fitting the counter head")
+        seed, rate = [self.recipe.seed, 2], pace * self.recipe.readout_pace * self.recipe.learning_rate
+        steps = batches(self.corpus, self.manifest, self.since, 8192, rng := np.random.default_rng(seed))
+
+        def prepare(step: tuple[int, Batch]) -> Any:
+            return objective.prepare(step[1], np.random.default_rng([*seed, step[0]]))
+
+        examples = in_parallel(prepare, enumerate(steps), workers_for(self.device))
+        fit_counter_head(objective.model.head.counters, examples, rate, rng.spawn(1)[0])
 
     def _validate(self, objective: Finetuning, stepper: Stepper) -> Fit | None:
         rng = np.random.default_rng(0)

@@ -27,7 +27,7 @@ class Recipe:
 
     # Paces are multiples of the learning rate.
     readout_pace: float = 10
-    """For the counter head and the interests' biases, which are few, and start from nothing."""
+    """For the head and the interests' biases, which are few, and start from nothing."""
     finetune_pace: float = 1
     """For the rest of the network, in fine-tuning."""
     term_pace: float = 1

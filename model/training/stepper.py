@@ -141,6 +141,8 @@ def _pace_and_damping(name: str, recipe: Recipe, is_pretraining: bool) -> tuple[
         return pace if is_pretraining else float(not is_frozen), recipe.table_damping
     if name.endswith("embeddings.salience"):  # what foretells a click is not what foretells the next event
         return 0 if is_pretraining else 2 * recipe.readout_pace, SALIENCE_DAMPING
+    if name.startswith("model.head.counters."):  # it was fitted first
+        return 0, 0
     if name.startswith("model.head.") or name.endswith(("interests.surfaces", "interests.log_prior", "factor_weight")):
         return recipe.readout_pace, 0
     return 1 if is_pretraining else recipe.finetune_pace, 0
