@@ -13,8 +13,10 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import parquet
 
-from longhist.model.inference.encoding import BatchEncoder, ComingVectors
-from longhist.model.inputs.history import Timelines, resolve
+from longhist.model.inference.encoding import BatchEncoder
+from longhist.model.inference.runner import ComingVectors
+from longhist.model.inputs.history import Timelines
+from longhist.model.inputs.resolution import resolve
 from longhist.model.workers import in_parallel
 
 READERS = 3

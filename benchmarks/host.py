@@ -30,7 +30,8 @@ from longhist.jobs.training.settings import blueprint
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.model import transfer
 from longhist.model.fast.apply import apply_compiled_layers
-from longhist.model.inference.encoding import GPU_BATCH_TOKENS, BatchEncoder
+from longhist.model.inference.encoding import BatchEncoder
+from longhist.model.inference.runner import GPU_BATCH_TOKENS
 from longhist.model.inputs.history import to_micros
 from longhist.model.manifest import SIZES
 from longhist.model.network import Model

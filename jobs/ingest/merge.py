@@ -15,7 +15,8 @@ from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA, StoredLedger
 from longhist.jobs.warehouse.parquet import Chunk, DataFile, FileWriter, Folder, read_each, scan, size_of
 from longhist.jobs.warehouse.table import Snapshot
 from longhist.jobs.warehouse.timelines import RowFilter, in_timeline_order
-from longhist.model.inputs.history import earliest_copies, from_micros, micros_of, to_micros
+from longhist.model.inputs.history import from_micros, micros_of, to_micros
+from longhist.model.inputs.resolution import earliest_copies
 
 CHUNK_ROWS = 1 << 15
 RECENT_MARGIN = timedelta(days=2)  # before the cutoff: a daily refresh looks a day further back, for early clicks

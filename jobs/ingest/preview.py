@@ -20,7 +20,8 @@ from longhist.jobs.warehouse import Warehouse
 from longhist.jobs.warehouse.events import COPY_SCHEMA, REJECT_SCHEMA
 from longhist.jobs.warehouse.ledger import Ledger
 from longhist.jobs.warehouse.parquet import Folder, read_all
-from longhist.model.inputs.history import EVENT_SCHEMA, WITHIN
+from longhist.model.inputs.history import EVENT_SCHEMA
+from longhist.model.inputs.resolution import WITHIN
 
 SAMPLED_FILES = 3
 SAMPLED_ROWS = 1_000

@@ -17,7 +17,7 @@ from longhist.jobs.warehouse import Warehouse
 from longhist.jobs.warehouse.events import COPY_SCHEMA, ledger_of
 from longhist.jobs.warehouse.parquet import scan
 from longhist.jobs.warehouse.timelines import standing
-from longhist.model.inputs.history import resolve
+from longhist.model.inputs.resolution import resolve
 
 
 @dataclass(frozen=True, kw_only=True)

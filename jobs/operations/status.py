@@ -20,7 +20,8 @@ from longhist.jobs.refresh.triage import histories_at
 from longhist.jobs.warehouse import Warehouse, slots
 from longhist.jobs.warehouse.timelines import PinnedTimelines
 from longhist.jobs.warehouse.vectors import HEADER_SCHEMA, current
-from longhist.model.inputs.history import count_unlinked_clicks, micros_of, to_micros
+from longhist.model.inputs.history import micros_of, to_micros
+from longhist.model.inputs.resolution import count_unlinked_clicks
 
 SAMPLED_ROWS = 1_000_000
 REDIS_SAMPLE = 2_000

@@ -25,7 +25,8 @@ from longhist.model.inputs.history import Timelines
 from longhist.model.workers import in_parallel, one_ahead
 
 if TYPE_CHECKING:
-    from longhist.model.inference.encoding import BatchEncoder, ComingVectors
+    from longhist.model.inference.encoding import BatchEncoder
+    from longhist.model.inference.runner import ComingVectors
 
 log = logging.getLogger(__name__)
 

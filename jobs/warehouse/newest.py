@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 from longhist.jobs.warehouse.events import COPY_SCHEMA
 from longhist.jobs.warehouse.parquet import CHUNK_BYTES
 from longhist.model.inputs.hashing import MAX_CHARACTERS
-from longhist.model.inputs.history import Timelines, earliest_copies
+from longhist.model.inputs.history import Timelines
+from longhist.model.inputs.resolution import earliest_copies
 
 KEPT_ROWS = 1 << 15
 """Of each user's events, and as many of their clicks that were logged apart. An encoder reads at most 8,192 events."""

@@ -18,7 +18,8 @@ from longhist.jobs.warehouse.ledger import LEDGER_SCHEMA, StoredLedger
 from longhist.jobs.warehouse.newest import newest_copies
 from longhist.jobs.warehouse.parquet import Chunk, DataFile, read_each, rewrite, scan
 from longhist.jobs.warehouse.table import Table, columns
-from longhist.model.inputs.history import NEVER, RESOLVED_COLUMNS, Timelines, micros_of, resolve
+from longhist.model.inputs.history import NEVER, Timelines, micros_of
+from longhist.model.inputs.resolution import RESOLVED_COLUMNS, resolve
 
 LargeSlots = Literal["newest", "whole", "skip"]
 """What is read of a slot that outgrows a chunk. Only "whole" takes memory that grows with it."""

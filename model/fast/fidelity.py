@@ -9,8 +9,8 @@ import torch
 from longhist.model.fast.agreement import agrees
 from longhist.model.fast.apply import tune
 from longhist.model.fast.precision import MIN_WIDTH
-from longhist.model.inference.encoding import Runner
 from longhist.model.inference.prediction import Predictor
+from longhist.model.inference.runner import Runner
 from longhist.model.inputs.history import NEVER, Ints, Timelines
 from longhist.model.inputs.tokenizer import Floats
 from longhist.model.inputs.views import Views

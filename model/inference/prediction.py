@@ -16,7 +16,7 @@ from longhist.model import weights
 from longhist.model.counters.features import Features
 from longhist.model.counters.population import Statistics
 from longhist.model.fast.precision import find_device
-from longhist.model.inference.encoding import Job, Runner, VectorsJob
+from longhist.model.inference.runner import Job, Runner, VectorsJob
 from longhist.model.inputs.history import HOUR, Ints, Timelines
 from longhist.model.inputs.tokenizer import Floats
 from longhist.model.inputs.views import Tokens, Views

@@ -12,7 +12,7 @@ from longhist.model import weights
 from longhist.model.counters.population import CLICKS, ORGANIC
 from longhist.model.fast.precision import find_device
 from longhist.model.inference.catalog import Catalog
-from longhist.model.inference.encoding import Runner
+from longhist.model.inference.runner import Runner
 from longhist.model.inputs.history import Timelines
 from longhist.model.inputs.requests import Event, event_table
 from longhist.model.inputs.tokenizer import Floats

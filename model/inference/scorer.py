@@ -14,8 +14,8 @@ from longhist.model import weights
 from longhist.model.fast.precision import MIN_WIDTH, find_device, precisions_for
 from longhist.model.fast.returning import KeyValueCache
 from longhist.model.inference.catalog import CATALOG_COLUMNS, Catalog
-from longhist.model.inference.encoding import Runner
 from longhist.model.inference.prediction import require_click_model
+from longhist.model.inference.runner import Runner
 from longhist.model.inputs.history import Ints, Timelines
 from longhist.model.inputs.recent import request_timelines
 from longhist.model.inputs.requests import Event, event_table

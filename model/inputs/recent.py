@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from longhist.model.inputs.history import Timelines, resolve
+from longhist.model.inputs.history import Timelines
 from longhist.model.inputs.requests import EVENT_TYPES, Event, read_column, read_values, values_of
+from longhist.model.inputs.resolution import resolve
 
 CONTEXT_COLUMNS = ("request_id", "query", "page", "device", "context_features")
 OTHER_COLUMNS = ("event_id", "item_id", "text", "position", "item_features", "text_embedding", "clicked", "clicked_at")

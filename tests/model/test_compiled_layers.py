@@ -9,7 +9,7 @@ from torch.nn.attention import flex_attention
 from longhist.model.fast import cuda, layer_check
 from longhist.model.fast.apply import apply_compiled_layers, apply_recomputation
 from longhist.model.fast.layer_check import KernelError
-from longhist.model.inference.encoding import Runner
+from longhist.model.inference.runner import Runner
 from longhist.model.inputs.views import Views
 
 

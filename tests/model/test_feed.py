@@ -42,7 +42,7 @@ WAITS = {
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr("longhist.model.inference.encoding.TOKENIZED_AT_ONCE", 100)
+    monkeypatch.setattr("longhist.model.inference.runner.TOKENIZED_AT_ONCE", 100)
     return SimulatedGpu(monkeypatch)
 
 
@@ -117,7 +117,7 @@ def test_training_waits_for_a_loss_only_when_the_next_step_is_queued(gpu, worker
 
 def test_workers_change_no_vector_and_no_prediction(monkeypatch):
     monkeypatch.setattr("longhist.model.inference.prediction.IMPRESSIONS_AT_ONCE", 25)
-    monkeypatch.setattr("longhist.model.inference.encoding.TOKENIZED_AT_ONCE", 100)
+    monkeypatch.setattr("longhist.model.inference.runner.TOKENIZED_AT_ONCE", 100)
     model = random_model(manifest_of(max_tokens=60))
     vectors = [BatchEncoder(model, ()).encode(chunk) for chunk in CHUNKS]
     chances = [Predictor(model, ()).predict(chunk, impressions_of(chunk).rows) for chunk in CHUNKS]

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longhist.jobs.warehouse.events import COPY_SCHEMA
-from longhist.model.inputs.history import click_within, resolve
+from longhist.model.inputs.resolution import click_within, resolve
 
 SURFACES = {"feed": "ads", "query": "organic"}
 

@@ -111,7 +111,7 @@ def test_start_up_check_passes_over_a_path_that_is_wrong(trained, histories, pla
 
     model = weights.load(trained, DEVICE)
     encoder = BatchEncoder(model, ())
-    monkeypatch.setattr("longhist.model.inference.encoding.tune", miscompiled)
+    monkeypatch.setattr("longhist.model.inference.runner.tune", miscompiled)
     encoder.runner.unchecked = ["bf16", "fp32"]
     assert agrees(encoder.encode(histories), plain)
     assert encoder.runner.precision == "fp32"

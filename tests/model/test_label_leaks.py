@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, reject, settings
 from hypothesis import strategies as st
 from made_up_events import HOUR, made_up_rows, manifest_of, random_model, timelines_of
 
-from longhist.model.inference.encoding import Runner
 from longhist.model.inference.prediction import Predictor
+from longhist.model.inference.runner import Runner
 from longhist.model.inputs.tokenizer import tokenize
 from longhist.model.inputs.views import Views, with_no_click_pending
 from longhist.model.manifest import Variant

@@ -7,8 +7,8 @@ import torch
 from made_up_events import DAY, HOUR, START, made_up_timelines, manifest_of, outputs_of, random_model, timelines_of
 
 from longhist.model.fast.apply import apply_tiled_attention
-from longhist.model.inference.encoding import Runner
 from longhist.model.inference.prediction import Predictor
+from longhist.model.inference.runner import Runner
 from longhist.model.inputs.history import NEVER, Timelines
 from longhist.model.inputs.tokenizer import tokenize
 from longhist.model.inputs.views import CLICKED, Views, request_cutoffs

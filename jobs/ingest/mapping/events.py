@@ -15,7 +15,8 @@ from longhist.jobs.ingest.mapping.landing import IS_EXTRA, SIGN
 from longhist.jobs.ingest.mapping.sql import FAULT, ITEM_NUMBER, MappingError, Origin
 from longhist.jobs.ingest.mapping.tally import Sign
 from longhist.jobs.warehouse.events import COPY_SCHEMA
-from longhist.model.inputs.history import EVENT_SCHEMA, click_within
+from longhist.model.inputs.history import EVENT_SCHEMA
+from longhist.model.inputs.resolution import click_within
 
 DETAILS = [name for name in EVENT_SCHEMA.names if name not in ("user", "timestamp", "surface", "clicked_at")]
 TYPES = {column.name: column.dataType for column in from_arrow_schema(COPY_SCHEMA)}

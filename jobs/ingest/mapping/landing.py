@@ -12,7 +12,8 @@ from longhist.jobs.ingest.logs.log_file import REASON, ROWS, VALUE
 from longhist.jobs.ingest.mapping.tally import Facts
 from longhist.jobs.warehouse.erasures import StoredErasures
 from longhist.jobs.warehouse.parquet import FileWriter, Folder
-from longhist.model.inputs.history import HOUR, earliest_copies, micros_of
+from longhist.model.inputs.history import HOUR, micros_of
+from longhist.model.inputs.resolution import earliest_copies
 
 ORDER = "__order"
 """Rows come sorted by this. It rises with the slot, and copies of one event share it."""
