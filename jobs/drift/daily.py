@@ -12,9 +12,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from longhist.jobs.warehouse import slots
-from longhist.jobs.warehouse.events import COPY_SCHEMA
 from longhist.jobs.warehouse.timelines import PinnedTimelines
-from longhist.model.inputs.history import EPOCH, HOUR, NEVER, Timelines, to_micros
+from longhist.model.inputs.history import EPOCH, EVENT_SCHEMA, HOUR, NEVER, Timelines, to_micros
 
 SAMPLED_ROWS = 1_000_000
 MAX_EVENTS_PER_USER_AND_DAY = 200
@@ -43,7 +42,7 @@ class Events:
     def sample(cls, pinned: PinnedTimelines, before: datetime, at_most: float = 1) -> Self:
         """The users with the lowest slots, so that a smaller sample is part of a larger one."""
         share = min(at_most, SAMPLED_ROWS / max(pinned.rows, 1))
-        nobody = pinned.within([]).resolve(COPY_SCHEMA.empty_table())
+        nobody = Timelines.from_events(EVENT_SCHEMA.empty_table())
         chunks = pinned.scan([(0, round(share * slots.SLOTS))])
         tables = [_describe(chunk, before) for chunk in chain([nobody], chunks)]
         return cls(pa.concat_tables(tables), share)

@@ -34,7 +34,7 @@ def pinned(log):
         ]
         return Timelines.from_events(pa.table(columns, schema=EVENT_SCHEMA))
 
-    return SimpleNamespace(rows=len(log), scan=lambda _: [timelines(log)], resolve=lambda _: timelines(log[:0]))
+    return SimpleNamespace(rows=len(log), scan=lambda _: [timelines(log)])
 
 
 def jumps(change, days_later=10, trained_days=TRAINED_DAYS):
