@@ -6,7 +6,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,10 +20,10 @@ from longhist.model.training.backbone import Backbone
 from longhist.model.training.batches import Batch, Corpus, batches
 from longhist.model.training.checkpoint import Checkpoint, Progress
 from longhist.model.training.counter_head import fit_counter_head
-from longhist.model.training.finetuning import Finetuning, finetuning_of
+from longhist.model.training.finetuning import ClickFinetuning, Finetuning, finetuning_of
 from longhist.model.training.pretraining import Pretraining
 from longhist.model.training.recipe import Recipe
-from longhist.model.training.stepper import Losses, Prepared, Stepper
+from longhist.model.training.stepper import Losses, Stepper
 from longhist.model.training.validation import Fit, validate
 from longhist.model.workers import in_parallel, one_ahead, workers_for
 
@@ -35,6 +35,8 @@ PATIENCE = 2
 AVERAGED = 0.3
 """The moving average of the weights reaches back about this share of an epoch."""
 ALL_TIME = int(np.iinfo(np.int64).min)
+
+Ready = TypeVar("Ready")
 
 
 @dataclass(frozen=True)
@@ -129,17 +131,12 @@ class Training:
         )
 
     def _fit_counter_head(self, objective: Finetuning, pace: float) -> None:
-        if not objective.model.head:
+        if not (isinstance(objective, ClickFinetuning) and objective.model.head):
             return
         log.info("Fitting the counter head")
         seed, rate = [self.recipe.seed, 2], pace * self.recipe.readout_pace * self.recipe.learning_rate
-        steps = batches(self.corpus, self.manifest, self.since, 8192, rng := np.random.default_rng(seed))
-
-        def prepare(step: tuple[int, Batch]) -> Any:
-            return objective.prepare(step[1], np.random.default_rng([*seed, step[0]]))
-
-        examples = in_parallel(prepare, enumerate(steps), workers_for(self.device))
-        fit_counter_head(objective.model.head.counters, examples, rate, rng.spawn(1)[0])
+        examples = self._epoch(objective.prepare, 8192, seed)
+        fit_counter_head(objective.model.head.counters, examples, rate, np.random.default_rng(seed).spawn(1)[0])
 
     def _validate(self, objective: Finetuning, stepper: Stepper) -> Fit | None:
         rng = np.random.default_rng(0)
@@ -172,7 +169,9 @@ class Training:
 
         while progress.epoch < epochs:
             seed = [self.recipe.seed, rank, progress.stage == FINETUNING, progress.epoch]
-            for prepared in self._prepared(stepper, seed, progress.step):
+            epoch = self._epoch(stepper.prepare, self.recipe.batch_tokens, seed, progress.step)
+            # A process whose share has run out goes on stepping, with no gradient of its own, until all have.
+            for prepared in itertools.chain(epoch, itertools.repeat(None)):
                 rate = self.recipe.rate_at(progress.tokens / (epochs * self.tokens))
                 tokens, losses = stepper.step(prepared, rate)
                 if not tokens:
@@ -187,14 +186,14 @@ class Training:
             progress.epoch, progress.step = progress.epoch + 1, 0
             yield
 
-    def _prepared(self, stepper: Stepper, seed: list[int], first_step: int) -> Iterator[Prepared | None]:
-        """An epoch's batches from a step on. Each has its own generator, so it is the same whoever prepares it."""
-        epoch = batches(self.corpus, self.manifest, self.since, self.recipe.batch_tokens, np.random.default_rng(seed))
+    def _epoch(
+        self, prepare: Callable[[Batch, np.random.Generator], Ready], tokens: int, seed: list[int], first_step: int = 0
+    ) -> Iterator[Ready]:
+        """Its batches from a step on. Each has its own generator, so it is the same whoever prepares it."""
+        epoch = batches(self.corpus, self.manifest, self.since, tokens, np.random.default_rng(seed))
         steps, workers = itertools.islice(enumerate(epoch), first_step, None), workers_for(self.device)
 
-        def prepare(step: tuple[int, Batch]) -> Prepared:
-            return stepper.prepare(step[1], np.random.default_rng([*seed, step[0]]))
+        def prepare_step(step: tuple[int, Batch]) -> Ready:
+            return prepare(step[1], np.random.default_rng([*seed, step[0]]))
 
-        yield from in_parallel(prepare, one_ahead(steps) if workers else steps, workers)
-        # A process whose share has run out goes on stepping, with no gradient of its own, until all have.
-        yield from itertools.repeat(None)
+        return in_parallel(prepare_step, one_ahead(steps) if workers else steps, workers)
